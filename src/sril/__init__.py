@@ -1,0 +1,26 @@
+"""Teach an image classifier new classes without forgetting the old ones."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from sril.errors import SrilError
+
+if TYPE_CHECKING:
+    from sril.experiments.runner import run
+    from sril.learner.learner import Learner, load
+
+__version__ = "0.1.0"
+__all__ = ["Learner", "SrilError", "__version__", "load", "run"]
+
+# Imported on first use, so that `sril --help` does not wait for torch.
+_HOMES = {
+    "Learner": "sril.learner.learner",
+    "load": "sril.learner.learner",
+    "run": "sril.experiments.runner",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sril' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,3 @@
+from sril.cli import main
+
+main()

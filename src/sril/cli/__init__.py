@@ -1,0 +1,57 @@
+"""The `sril` command. Each command imports what it needs, so `--help` answers at once."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from sril import __version__
+from sril.cli import experiments, photos, upkeep
+from sril.errors import SrilError, printable
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (
+    experiments.run,
+    photos.learn,
+    photos.predict,
+    photos.evaluate,
+    upkeep.info,
+    upkeep.forget,
+    upkeep.rename,
+    upkeep.undo,
+    upkeep.export,
+):
+    app.command()(command)
+app.command("list")(experiments.list_names)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"sril {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Teach an image classifier new classes without forgetting the old ones."""
+
+
+def main() -> None:
+    # A name that the terminal cannot show must not end the command.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="sril")
+    except SrilError as error:
+        _fail(error.lines)
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        _fail([f"{place}{error.strerror or error}"])
+
+
+def _fail(lines: list[str]) -> None:
+    print("error: " + "\n".join(map(printable, lines)), file=sys.stderr)
+    sys.exit(1)

@@ -1,0 +1,185 @@
+"""`sril learn`, `sril predict` and `sril evaluate`."""
+
+import csv
+import sys
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from sril.cli.common import (
+    AsJson,
+    Changes,
+    Device,
+    ModelFolder,
+    parse_changes,
+    print_json,
+    print_table,
+    say,
+)
+from sril.errors import SrilError, count, printable
+
+if TYPE_CHECKING:
+    from sril.learner.learner import Learner
+    from sril.learner.prediction import Prediction
+
+LabelledPhotos = Annotated[
+    Path, typer.Argument(help="A folder of class folders, or a CSV of paths and labels.")
+]
+SkipBad = Annotated[
+    bool, typer.Option("--skip-bad", help="Go on without photos that are unusable.")
+]
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_ROWS_SHOWN = 10
+
+
+def learn(
+    model: ModelFolder,
+    photos: LabelledPhotos,
+    method: Annotated[str | None, typer.Option(help="For a new model; see `sril list`.")] = None,
+    backbone: Annotated[str | None, typer.Option(help="A timm name, or a local file.")] = None,
+    weights: Annotated[str | None, typer.Option(help="The backbone's weights file.")] = None,
+    max_drop: Annotated[
+        float | None, typer.Option(help="Refuse an update that costs old classes more points.")
+    ] = None,
+    skip_bad: SkipBad = False,
+    seed: int | None = None,
+    device: Device = None,
+    changes: Changes = None,
+    as_json: AsJson = False,
+) -> None:
+    """Create MODEL from PHOTOS, or teach it more."""
+    settings = parse_changes(changes)
+    given = {"method": method, "backbone": backbone, "weights": weights, "seed": seed}
+    settings |= {key: value for key, value in given.items() if value is not None}
+    if not photos.exists():
+        raise SrilError(f"{photos} does not exist")
+    from sril.learner import folder
+    from sril.learner.learner import Learner, load
+
+    how = {key: settings.pop(key, None) for key in ("precision", "compile")}
+    how["device"] = settings.pop("device", device)
+    exists = folder.holds_model(model)
+    with folder.locked(model) if exists else nullcontext():
+        learner = load(model, **how) if exists else Learner(**settings, **how)
+        if exists:
+            _require_same_settings(learner, settings, model)
+        verdict = learner.learn(photos, max_drop=max_drop, skip_bad=skip_bad)
+        if verdict.photos:
+            learner.save(model)
+    if as_json:
+        print_json({**asdict(verdict), "drop": verdict.drop})
+    else:
+        say(verdict.lines())
+
+
+def _require_same_settings(learner: "Learner", given: dict[str, Any], model: Path) -> None:
+    from sril.learner.model import resolve_settings
+
+    facts = learner.info()
+    own = {key: value for key, value in given.items() if key not in ("method", "seed")}
+    held = {**facts["settings"], **facts}
+    # Checked first, since another method's settings would be reported as unknown.
+    asked = {key: given[key] for key in ("method", "seed") if key in given}
+    if asked.get("method", facts["method"]) == facts["method"]:
+        parsed = resolve_settings(facts["method"], {**facts["settings"], **own})
+        asked |= {key: getattr(parsed, key) for key in own}
+    for key, value in asked.items():
+        if value != held[key]:
+            raise SrilError(
+                f"{model} was made with {key} = {held[key]!r}, which cannot change to {value!r}; "
+                "leave the option out, or name a new model"
+            )
+
+
+def predict(
+    model: ModelFolder,
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Photos or folders.")],
+    top: Annotated[
+        int | None, typer.Option(help="Candidates for each photo. The default is 1; in JSON, 5.")
+    ] = None,
+    as_json: AsJson = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    device: Device = None,
+) -> None:
+    """Classify photos. One that cannot be read is reported, and fails the command at the end."""
+    if as_json and as_csv:
+        raise SrilError("choose one of --json and --csv")
+    from sril import progress
+
+    learner = _open_to_read(model, device)
+    top = (5 if as_json else 1) if top is None else top
+    predictions = learner.predict_each(paths, top)
+    ranks = range(2, min(top, len(learner.classes)) + 1)
+    table = csv.writer(sys.stdout, lineterminator="\n")
+    if as_csv:
+        runners_up = [f"{column}_{rank}" for rank in ranks for column in ("label", "score")]
+        table.writerow(["path", "label", "score", "unknown", "error", *runners_up])
+    unread = 0
+    for prediction in predictions:
+        if prediction.error:
+            unread += 1
+            progress.warn(prediction.error)
+        if as_json:
+            print_json(prediction.as_dict())
+        elif as_csv:
+            table.writerow(_csv_row(prediction, len(ranks)))
+        elif not prediction.error:
+            candidates = ", ".join(f"{label} {score:.0%}" for label, score in prediction.top)
+            flag = "unknown; nearest is " if prediction.unknown else ""
+            say([f"{prediction.path}: {flag}{candidates}"])
+    if unread:
+        raise SrilError(f"{count(unread, 'photo')} could not be read")
+
+
+def _csv_row(prediction: "Prediction", runners_up: int) -> list[str]:
+    def text(value: str | None) -> str:
+        """A spreadsheet runs a cell that starts like a formula, unless an apostrophe leads."""
+        return ("'" if (value or "").startswith(_FORMULA_STARTS) else "") + printable(value or "")
+
+    ranked = [cell for label, score in prediction.top for cell in (text(label), f"{score:.4f}")]
+    ranked = ranked or [""] * (2 + 2 * runners_up)
+    unknown = "" if prediction.error else str(prediction.unknown).lower()
+    return [text(prediction.path), *ranked[:2], unknown, text(prediction.error), *ranked[2:]]
+
+
+def evaluate(
+    model: ModelFolder,
+    photos: LabelledPhotos,
+    report: Annotated[
+        Path | None, typer.Option(help="Write an HTML page of the confusions, with their photos.")
+    ] = None,
+    skip_bad: SkipBad = False,
+    as_json: AsJson = False,
+    device: Device = None,
+) -> None:
+    """Measure accuracy, calibration and unknown detection on labelled photos."""
+    result = _open_to_read(model, device).evaluate(photos, skip_bad=skip_bad, report=report)
+    if as_json:
+        print_json(result.as_dict())
+        return
+    print(f"Accuracy: {result.accuracy:.1f}% of {count(result.photos, 'photo')}")
+    print(f"Calibration error: {result.calibration_error:.1f} points")
+    print(f"Wrongly flagged unknown: {result.false_alarm_rate:.1f}%")
+    if result.unknown_photos:
+        print(
+            f"Never taught, and left out of the accuracy: {count(result.unknown_photos, 'photo')} of "
+            f"{count(len(result.unknown_classes), 'class')}; {result.unknown_detection_rate:.1f}% "
+            f"flagged unknown, AUROC {result.unknown_auroc:.1f}"
+        )
+    worst = sorted(result.per_class.items(), key=lambda item: item[1])[:_ROWS_SHOWN]
+    print()
+    print_table([("Weakest classes", "Accuracy"), *((name, f"{a:.1f}%") for name, a in worst)])
+    if confused := result.most_confused[:_ROWS_SHOWN]:
+        print()
+        rows = [(pair.label, pair.predicted, pair.count) for pair in confused]
+        print_table([("Class", "Taken for", "Photos"), *rows])
+
+
+def _open_to_read(model: Path, device: str | None) -> "Learner":
+    from sril.learner.learner import open_learner
+    from sril.training.execution import Execution
+
+    return open_learner(model, Execution.choose(device, compile=False), with_undo=False)

@@ -1,0 +1,121 @@
+"""The data sets of benchmark runs."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from PIL import Image
+
+from sril.data import cifar
+from sril.data.decode import to_pixels
+from sril.data.folders import class_root
+from sril.data.images import ImageSet, rows_by_class
+from sril.data.loading import load_all
+from sril.data.sources import labelled
+from sril.errors import SrilError
+
+DataName = Literal["digits", "cifar100", "folders"]
+_DIGITS_TEST_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    train: ImageSet
+    test: ImageSet
+    class_names: list[str]
+
+    def on_validation(self, share: float) -> "Benchmark":
+        """Test on a share of each class's training images, so that test images choose nothing."""
+        train, test = _split(self.train, share)
+        return replace(self, train=train, test=test)
+
+
+def load_benchmark(name: DataName, location: Path | None, side: int) -> Benchmark:
+    if name == "digits":
+        if location:
+            raise SrilError("the digits come with scikit-learn, so this recipe takes no --data")
+        return _digits(side)
+    if location and not location.exists():
+        raise SrilError(f"{location} does not exist")
+    if name == "folders":
+        if not location:
+            raise SrilError("this recipe needs --data: a folder with train/ and test/ inside")
+        return _folders(location, side)
+    official = cifar.find_official(location) if location else cifar.download()
+    if official:
+        train, test, names = cifar.read_official(official)
+        benchmark = Benchmark(_resized(*train, side), _resized(*test, side), names)
+    else:
+        assert location
+        benchmark = _folders(location, side)
+    if (found := len(benchmark.class_names)) != cifar.CLASSES:
+        raise SrilError(
+            f"{location} has {found} classes, but CIFAR-100 has {cifar.CLASSES}; "
+            "for other images add --set data=folders"
+        )
+    return benchmark
+
+
+def published_orders(name: DataName) -> list[list[int]]:
+    if name != "cifar100":
+        return []
+    return json.loads(Path(__file__).with_name("cifar100_orders.json").read_bytes())["orders"]
+
+
+def class_order(name: DataName, classes: int, order: int) -> list[int]:
+    """A published order if there are any; otherwise 0 is name order and the rest are shuffles."""
+    if orders := published_orders(name):
+        return orders[order]
+    return (
+        np.random.RandomState(order).permutation(classes).tolist() if order else [*range(classes)]
+    )
+
+
+def _digits(side: int) -> Benchmark:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    grey = (digits.images * (255 / 16)).round().astype(np.uint8)
+    images = _resized(grey[..., None].repeat(3, axis=3), digits.target, side)
+    return Benchmark(*_split(images, _DIGITS_TEST_SHARE), [str(digit) for digit in range(10)])
+
+
+def _folders(location: Path, side: int) -> Benchmark:
+    if not location.is_dir() or class_root(location, "train") == class_root(location, "test"):
+        raise SrilError(
+            f"{location} is neither the official data set nor train/ and test/ class folders"
+        )
+    train = load_all(labelled(location, None, "train", ()), side)
+    test = load_all(labelled(location, None, "test", ()), side)
+    if lopsided := sorted(set(train.class_names) ^ set(test.class_names)):
+        raise SrilError(f"{location}: class {lopsided[0]!r} is in only one of train and test")
+    return Benchmark(train.images, test.images, train.class_names)
+
+
+def _resized(pixels: np.ndarray, labels: np.ndarray, side: int) -> ImageSet:
+    images = ImageSet.of(pixels, labels)
+    if images.side == side:
+        return images
+    return replace(images, pixels=_Resizing(pixels, side), side=side)
+
+
+@dataclass(frozen=True)
+class _Resizing:
+    source: np.ndarray
+    side: int
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        resized = [to_pixels(Image.fromarray(image), self.side) for image in self.source[rows]]
+        return np.array(resized, np.uint8).reshape(len(rows), self.side, self.side, 3)
+
+
+def _split(images: ImageSet, share: float) -> tuple[ImageSet, ImageSet]:
+    held = np.zeros(len(images), bool)
+    for label, rows in rows_by_class(images.labels).items():
+        if len(rows) < 2:
+            raise SrilError("a validation split needs two images or more of every class")
+        size = min(max(round(share * len(rows)), 1), len(rows) - 1)
+        held[np.random.RandomState(label).permutation(rows)[:size]] = True
+    return images[~held], images[held]

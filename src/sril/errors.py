@@ -1,0 +1,45 @@
+"""The errors a user can mend, and the wording they share."""
+
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+_LONGEST_LISTING = 12
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class SrilError(Exception):
+    """A problem with the input or the environment. The message names the cause and the mend."""
+
+    def __init__(self, message: str, details: Iterable[str] = ()) -> None:
+        self.lines = [message, *(f"  {detail}" for detail in details)]
+        super().__init__("\n".join(self.lines))
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> SrilError:
+    """The error for a name that does not exist, with the nearest ones that do."""
+    by_folded = {option.casefold(): option for option in sorted(known)}
+    close = get_close_matches(name.casefold(), by_folded, n=3)
+    if close:
+        hint = "did you mean " + " or ".join(repr(by_folded[match]) for match in close) + "?"
+    else:
+        options = list(by_folded.values())
+        more = ", ..." if len(options) > _LONGEST_LISTING else ""
+        hint = "choose from " + ", ".join(options[:_LONGEST_LISTING]) + more
+    return SrilError(f"unknown {kind} {name!r}; {hint}")
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote inside one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def count(number: int, noun: str) -> str:
+    """'1 class', '2 classes'."""
+    plural = "es" if noun.endswith("s") else "s"
+    return f"{number:,} {noun}{'' if number == 1 else plural}"
+
+
+def printable(text: object) -> str:
+    """Users' text with control characters spelled out, so that a terminal does not obey them."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(text))

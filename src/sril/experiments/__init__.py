@@ -1,0 +1,1 @@
+"""Benchmark runs: recipes, the loop over a learner, metrics and reports."""

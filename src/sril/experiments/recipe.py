@@ -1,0 +1,111 @@
+"""Recipes: a protocol and settings, as TOML."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from sril.data.benchmarks import DataName
+from sril.errors import SrilError, unknown
+from sril.learner.model import resolve_settings
+from sril.methods.base import MethodSettings
+from sril.methods.registry import METHODS, method_named
+from sril.settings import Settings
+
+_BUILT_IN = Path(__file__).with_name("recipes")
+
+
+class Protocol(Settings):
+    data: DataName
+    first_classes: int = Field(ge=1)
+    increment: int = Field(ge=1)
+    classes: int | None = Field(None, ge=1)
+    """Stop after this many classes."""
+    validation: float = Field(0.0, ge=0, lt=1)
+    """Score on this share of the training images, in place of the test images."""
+
+    def task_ends(self, available: int) -> list[int]:
+        """How many classes are known after each task. The last task may be smaller."""
+        last = self.classes or available
+        if not self.first_classes <= last <= available:
+            raise SrilError(
+                f"the data has {available} classes, which does not suit "
+                f"first_classes = {self.first_classes} and classes = {last}"
+            )
+        return [*range(self.first_classes, last, self.increment), last]
+
+
+class Published(Settings):
+    source: str
+    recipe: str
+    """The recipe whose method, protocol and settings the figures hold for."""
+    training_images: int
+    average_accuracy: dict[str, float]
+    deviation: dict[str, float] = Field(default_factory=dict)
+
+
+class Recipe(Protocol):
+    description: str = ""
+    extends: str | None = None
+    method: str = "sril"
+    settings: dict[str, Any] = Field(default_factory=dict)
+    """For every method that has them."""
+    methods: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """For one method each."""
+    published: Published | None = None
+
+    def resolve(self, method: str, overrides: Mapping[str, Any]) -> tuple[Protocol, MethodSettings]:
+        """The protocol and the method's settings, with `overrides` applied to whichever has each."""
+        own = method_named(method).Settings.model_fields
+        for key in overrides.keys() - own.keys() - Protocol.model_fields.keys():
+            raise unknown(f"{method} setting", key, [*own, *Protocol.model_fields])
+        protocol = {key: overrides.get(key, getattr(self, key)) for key in Protocol.model_fields}
+        fixed = method_named(method).Settings.fixed()
+        values = {k: v for k, v in self.settings.items() if k in own and k not in fixed}
+        values |= self.methods.get(method, {})
+        if "epochs" in overrides:  # Asking for few epochs means the first task too.
+            values.pop("first_epochs", None)
+        values |= {key: value for key, value in overrides.items() if key in own}
+        return Protocol.parse(protocol), resolve_settings(method, values, benchmark=True)
+
+
+def built_in_names() -> list[str]:
+    return sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
+
+
+def load_recipe(name: str) -> Recipe:
+    """A built-in recipe by name, or a TOML file."""
+    recipe = Recipe.parse(_values(name, Path(), ()), "recipe key")
+    any_methods = {key for method in METHODS.values() for key in method.Settings.model_fields}
+    for key in recipe.settings.keys() - any_methods:
+        raise unknown("setting", key, any_methods)
+    for method, values in recipe.methods.items():
+        method_named(method).Settings.parse(values, f"{method} setting")
+    return recipe
+
+
+def _values(name: str, folder: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
+    path = _BUILT_IN / f"{name}.toml" if name in built_in_names() else folder / name
+    if not path.is_file():
+        if path.suffix == ".toml":
+            raise SrilError(f"the recipe file {path} does not exist")
+        raise unknown("recipe", name, built_in_names())
+    if path.resolve() in extended_by:
+        raise SrilError(f"{path} extends itself")
+    try:
+        values = tomllib.loads(path.read_text("utf-8-sig"))
+    except ValueError as error:
+        raise SrilError(f"{path} is not valid TOML in UTF-8: {error}") from None
+    if not isinstance(values.get("extends"), str):
+        return values
+    return _merged(_values(values["extends"], path.parent, (*extended_by, path.resolve())), values)
+
+
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if both_tables else value
+    return merged

@@ -1,0 +1,44 @@
+"""Where files go, and how they are written so that a kill leaves no half of one."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from platformdirs import user_cache_path
+
+PARTIAL_SUFFIX = ".sril-partial"
+
+
+def cache_folder(name: str) -> Path:
+    """A folder in the user's cache, which `SRIL_CACHE` relocates."""
+    folder = Path(os.environ.get("SRIL_CACHE") or user_cache_path("sril")) / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` once it is complete and on disk."""
+    partial = path.with_name(f".{uuid4().hex}{PARTIAL_SUFFIX}")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_bytes(path, json.dumps(content, indent=1, allow_nan=False).encode())

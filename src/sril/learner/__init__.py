@@ -1,0 +1,1 @@
+"""The learner: what learns tasks, predicts, saves and loads."""

@@ -1,0 +1,264 @@
+"""The public `Learner`: the verbs, with undo and all-or-nothing updates."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from sril.data import sources
+from sril.data.loading import decoded_chunks, load_new
+from sril.data.names import class_name, require_distinct
+from sril.errors import SrilError, count, first_line, unknown
+from sril.learner import folder
+from sril.learner.evaluation import Evaluation, evaluate
+from sril.learner.model import Model, resolve_settings
+from sril.learner.prediction import Prediction, Predictor
+from sril.learner.state import State
+from sril.learner.verdict import Verdict
+from sril.methods.registry import DEFAULT_FOR_PHOTOS
+from sril.training.execution import Execution
+from sril.training.loop import Trainer
+
+UNDO_DEPTH = 3
+AnyPath = str | PathLike[str]
+
+
+class Learner:
+    """An image classifier that can be taught more at any time.
+
+    `settings` are the method's own, such as `image_size` or `epochs`. `device`, `precision` and
+    `compile` default to the fastest that this machine offers.
+    """
+
+    def __init__(
+        self,
+        method: str = DEFAULT_FOR_PHOTOS,
+        backbone: AnyPath | None = None,
+        *,
+        seed: int = 1,
+        device: str | None = None,
+        precision: str | None = None,
+        compile: bool | None = None,
+        **settings: Any,
+    ) -> None:
+        execution = Execution.choose(device, precision, compile)
+        settings["backbone"] = backbone
+        for key in ("backbone", "weights"):
+            if (location := settings.pop(key, None)) is not None:
+                settings[key] = str(location)
+        self._adopt(Model.new(method, resolve_settings(method, settings), seed), execution)
+
+    def _adopt(self, model: Model, execution: Execution) -> None:
+        self._model = model
+        self._execution = execution
+        self._earlier: list[State] = []
+        self._revisions: set[str] = set()
+        self._cached_predictor: Predictor | None = None
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self._model.record.classes)
+
+    def learn(
+        self,
+        photos: Any,
+        labels: Any = None,
+        *,
+        max_drop: float | None = None,
+        skip_bad: bool = False,
+    ) -> Verdict:
+        """Learn from a folder of class folders, a CSV, a data set, or images and their labels.
+
+        Raises `SrilError`, and changes nothing, if a photo cannot be used (unless `skip_bad`) or
+        if the old classes would lose more than `max_drop` points of accuracy.
+        """
+        if max_drop is not None and not 0 <= max_drop <= 100:
+            raise SrilError(f"max_drop is in points of accuracy, 0 to 100, not {max_drop}")
+        model = self._model
+        found = sources.labelled(photos, labels, "train", set(self.classes))
+        side = model.record.backbone.image_size
+        loaded = load_new(found, side, model.class_of_each_photo(), skip_bad)
+        verdict = Verdict()
+        if len(loaded.images):
+            with self._update():
+                verdict = model.learn(loaded.images, loaded.class_names, Trainer(self._execution))
+                if max_drop is not None:
+                    verdict.require_drop_at_most(max_drop)
+        elif not loaded.repeats:
+            raise SrilError("there are no usable photos to learn from")
+        return replace(verdict, repeats=loaded.repeats, skipped=list(loaded.problems))
+
+    def predict(self, images: Any, top: int = 5) -> list[Prediction]:
+        """One prediction for each path, PIL image or array; a folder gives one for each photo."""
+        return list(self.predict_each(images, top))
+
+    def predict_each(self, images: Any, top: int = 5) -> Iterator[Prediction]:
+        """As `predict`, yielding predictions as they are made."""
+        if top < 1:
+            raise SrilError(f"top must be 1 or more, not {top}")
+        return self._predictor().predict(sources.unlabelled(images), top)
+
+    def evaluate(
+        self,
+        photos: Any,
+        labels: Any = None,
+        *,
+        skip_bad: bool = False,
+        report: AnyPath | None = None,
+    ) -> Evaluation:
+        """Measure accuracy on labelled photos. `report` names an HTML page of the confusions."""
+        found = sources.labelled(photos, labels, "test", set(self.classes))
+        page = None if report is None else Path(report).expanduser()
+        return evaluate(self._predictor(), found, self._model.class_of_each_photo(), skip_bad, page)
+
+    def info(self) -> dict[str, Any]:
+        record, method = self._model.record, self._model.method
+        per_class = self._model.taught.labels.bincount(minlength=len(record.classes)).tolist()
+        return {
+            "method": record.method,
+            "backbone": method.settings.backbone,
+            "image_size": record.backbone.image_size,
+            "seed": record.seed,
+            "classes": self.classes,
+            "photos_per_class": dict(zip(record.classes, per_class, strict=True)),
+            "stored_images": method.stored_images,
+            "stored_embeddings": method.stored_embeddings,
+            "trained_weights": method.trains_weights,
+            "calibration": record.calibration.model_dump(),
+            "undo_steps": len(self._earlier),
+            "settings": dict(record.settings),
+            "history": [dict(event) for event in record.history],
+        }
+
+    def forget(self, *classes: Any, photos: Iterable[Any] | AnyPath = ()) -> str:
+        """Remove classes or single photos for good, and with them the undo history.
+
+        Returns a summary, which says whether trained weights still carry a trace of them.
+        """
+        listed = [
+            c for item in classes for c in (item if isinstance(item, list | tuple) else [item])
+        ]
+        names = {self._known(name) for name in listed}
+        class_of = self._model.class_of_each_photo()
+        keys = self._keys_of(photos, class_of)
+        if not names and not keys:
+            raise SrilError("name a class or a photo to forget")
+        remaining = {name for key, name in class_of.items() if key not in keys} - names
+        if not remaining:
+            raise SrilError("that would leave no class; delete the model instead")
+        emptied = set(self.classes) - remaining
+        with self._update():
+            gone = self._model.forget(emptied, keys, Trainer(self._execution))
+        self._earlier.clear()
+        trace = (
+            "The trained weights still carry a trace of them; only a new model is free of it."
+            if self._model.method.trains_weights
+            else "Nothing computed from them remains."
+        )
+        what = f"{count(gone, 'photo')} and {count(len(emptied), 'class')}"
+        return f"Forgot {what}, and cleared the undo history. {trace}"
+
+    def rename(self, old: Any, new: Any) -> None:
+        old, new = self._known(old), class_name(new)
+        if new in self.classes:
+            raise SrilError(f"there is already a class {new!r}")
+        classes = tuple(new if name == old else name for name in self.classes)
+        require_distinct(classes)
+        with self._update():
+            self._model.note("rename", {"classes": classes})
+
+    def undo(self) -> None:
+        """Go back to before the last `learn` or `rename`."""
+        if not self._earlier:
+            raise SrilError(
+                f"there is nothing to undo; a model keeps its last {UNDO_DEPTH} updates, "
+                "and `forget` clears them"
+            )
+        self._model.restore(self._earlier.pop(0))
+        self._cached_predictor = None
+
+    def export(self, path: AnyPath) -> None:
+        """Write a self-contained ONNX file, checked against PyTorch in ONNX Runtime."""
+        from sril.learner.export import export_onnx
+
+        self._require_classes()
+        export_onnx(self._model, Path(path).expanduser())
+
+    def save(self, path: AnyPath, *, overwrite: bool = False) -> None:
+        """Write the model folder, all or nothing.
+
+        A model there that this learner did not load or save is replaced only with `overwrite`.
+        """
+        self._require_classes()
+        states = [self._model.state(), *self._earlier]
+        replaceable = None if overwrite else self._revisions
+        self._revisions.add(folder.write_states(Path(path).expanduser(), states, replaceable))
+
+    @contextmanager
+    def _update(self) -> Iterator[None]:
+        before = self._model.state()
+        self._cached_predictor = None
+        try:
+            yield
+        except BaseException:
+            self._model.restore(before)
+            raise
+        if before.record.classes:
+            self._earlier = [before, *self._earlier][:UNDO_DEPTH]
+
+    def _predictor(self) -> Predictor:
+        self._require_classes()
+        if self._cached_predictor is None:
+            self._cached_predictor = Predictor(self._model, self._execution)
+        return self._cached_predictor
+
+    def _require_classes(self) -> None:
+        if not self._model.record.classes:
+            raise SrilError("this learner knows no classes yet; call learn() first")
+
+    def _known(self, label: Any) -> str:
+        name = class_name(label)
+        if name not in self._model.record.classes:
+            raise unknown("class", name, self.classes)
+        return name
+
+    def _keys_of(self, photos: Any, taught: dict[bytes, str]) -> set[bytes]:
+        keys = set()
+        for chunk in decoded_chunks(sources.unlabelled(photos), 1, "Reading photos", taught):
+            for photo, key, _, problem in chunk:
+                if key not in taught:
+                    advice = "was never taught to this model; give the very file that was"
+                    raise SrilError(problem or f"{photo.name} {advice}")
+                keys.add(key)
+        return keys
+
+
+def load(
+    path: AnyPath,
+    *,
+    device: str | None = None,
+    precision: str | None = None,
+    compile: bool | None = None,
+) -> Learner:
+    """Open a model folder."""
+    return open_learner(Path(path).expanduser(), Execution.choose(device, precision, compile))
+
+
+def open_learner(path: Path, execution: Execution, with_undo: bool = True) -> Learner:
+    """Leaving out the undo history is quicker, for a caller that will not save."""
+    model, earlier, revision = read_model(path, with_undo)
+    learner = Learner.__new__(Learner)
+    learner._adopt(model, execution)
+    learner._earlier, learner._revisions = earlier, {revision}
+    return learner
+
+
+def read_model(path: Path, with_undo: bool = False) -> tuple[Model, list[State], str]:
+    """The model in a folder, the states before it, and its revision."""
+    (current, *earlier), revision = folder.read_states(path, with_undo)
+    try:
+        return Model.from_state(current), earlier, revision
+    except ValueError as error:
+        raise folder.damaged(path, first_line(error)) from None

@@ -1,0 +1,44 @@
+"""Everything a learner is, as JSON and named tensors."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from sril.learner.calibration import Calibration
+from sril.networks.backbone import BackboneSpec
+from sril.settings import Settings
+
+
+class Record(Settings):
+    method: str
+    settings: dict[str, Any]
+    backbone: BackboneSpec
+    seed: int
+    classes: tuple[str, ...] = ()
+    tasks: int = 0
+    calibration: Calibration = Calibration()
+    history: tuple[dict[str, Any], ...] = ()
+
+
+class State(NamedTuple):
+    record: Record
+    tensors: dict[str, Tensor]
+
+
+def tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    return dict(module.state_dict())
+
+
+def put_tensors(module: nn.Module, tensors: dict[str, Tensor]) -> None:
+    """Like `load_state_dict`, but a tensor's length may differ: memories and heads grow."""
+    expected = module.state_dict(keep_vars=True)
+    if differing := sorted(expected.keys() ^ tensors.keys()):
+        raise ValueError(f"tensor {differing[0]} is missing or unexpected")
+    for name, old in expected.items():
+        new = tensors[name]
+        if new.dtype != old.dtype or (old.numel() and new.shape[1:] != old.shape[1:]):
+            raise ValueError(f"tensor {name} has the wrong type or shape")
+        if isinstance(old, nn.Parameter):
+            new = nn.Parameter(new, old.requires_grad)
+        owner, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(owner), attribute, new)

@@ -1,0 +1,1 @@
+"""Backbones, trainable heads and fitted classifiers."""

@@ -1,0 +1,73 @@
+"""What every backbone offers."""
+
+from typing import NamedTuple
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from sril.settings import Settings
+
+LARGEST_IMAGE_SIZE = 1024
+MAPS = 4
+
+
+class BackboneSpec(Settings):
+    """Enough to rebuild a backbone, weights apart, without a download."""
+
+    architecture: str
+    image_size: int = Field(ge=1, le=LARGEST_IMAGE_SIZE)
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+
+
+class Features(NamedTuple):
+    embedding: Tensor
+    maps: list[Tensor]
+    """Intermediate outputs that `embedding` was computed from, so gradients reach them."""
+
+
+class Backbone(nn.Module):
+    """Maps RGB images in [0, 1] to an embedding and a few intermediate maps."""
+
+    width: int
+    """The length of the embedding."""
+    class_tokens: int = 0
+    """How many leading positions of a map are not part of the picture."""
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, spec: BackboneSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.register_buffer("mean", torch.tensor(spec.mean, device="cpu").view(1, 3, 1, 1))
+        self.register_buffer("std", torch.tensor(spec.std, device="cpu").view(1, 3, 1, 1))
+
+    def forward(self, images: Tensor) -> Features:
+        return self.features((images - self.mean) / self.std)
+
+    def features(self, normalised: Tensor) -> Features:
+        raise NotImplementedError
+
+    def by_position(self, feature_map: Tensor) -> Tensor:
+        """View a map, or its gradient, as (sample, position, channel)."""
+        if feature_map.ndim == 3:
+            return feature_map
+        return feature_map.permute(0, 2, 3, 1).flatten(1, 2)
+
+
+def as_images(pixels: Tensor) -> Tensor:
+    """uint8 (n, height, width, 3) as a backbone's input, which is channels-last in memory."""
+    return pixels.permute(0, 3, 1, 2).float() / 255
+
+
+def unit(vectors: Tensor) -> Tensor:
+    """Scale the last axis to length 1. A zero vector stays zero, with a finite gradient."""
+    return vectors * torch.rsqrt(vectors.square().sum(-1, keepdim=True) + 1e-12)
+
+
+def evenly_spaced(layers: int) -> list[int]:
+    """The layers that end each quarter of a network; of four or five stages, the last four."""
+    if layers <= MAPS + 1:
+        return list(range(layers))[-MAPS:]
+    return [layers * quarter // MAPS - 1 for quarter in range(1, MAPS + 1)]

@@ -1,0 +1,51 @@
+"""From a backbone's name, or its saved description, to the network."""
+
+import torch
+
+from sril.errors import SrilError, first_line
+from sril.networks.backbone import Backbone, BackboneSpec
+from sril.networks.cifar_resnet import BLOCKS_PER_STAGE, CIFAR_MEAN, CIFAR_STD, CifarResNet
+from sril.networks.vit import DINOV2_SHAPES, PATCH, DinoV2
+
+_CIFAR_SIZE = 32
+
+
+def is_pretrained(name: str) -> bool:
+    return name not in BLOCKS_PER_STAGE
+
+
+def new_backbone(name: str, weights: str | None, image_size: int | None) -> Backbone:
+    if not is_pretrained(name):
+        if weights:
+            raise SrilError(f"{name} is trained from scratch, so it takes no weights file")
+        size = image_size or _CIFAR_SIZE
+        return CifarResNet(
+            BackboneSpec(architecture=name, image_size=size, mean=CIFAR_MEAN, std=CIFAR_STD)
+        )
+    from sril.networks.timm_backbone import TimmBackbone, pretrained_model
+
+    spec, model = pretrained_model(name, weights, image_size)
+    if spec.architecture not in DINOV2_SHAPES:
+        try:
+            return TimmBackbone(spec, model)
+        except (RuntimeError, AssertionError) as error:
+            problem = f"{name} does not run at image_size = {spec.image_size}"
+            raise SrilError(f"{problem}: {first_line(error)}") from None
+    if spec.image_size % PATCH:
+        raise SrilError(f"{name} needs an image_size that is a multiple of {PATCH}")
+    backbone = empty_backbone(spec)
+    state = {**model.state_dict(), "mean": backbone.mean, "std": backbone.std}
+    backbone.load_state_dict(state, assign=True)
+    return backbone
+
+
+def empty_backbone(spec: BackboneSpec) -> Backbone:
+    """The architecture, for saved tensors to be put into."""
+    if not is_pretrained(spec.architecture):
+        return CifarResNet(spec)
+    if spec.architecture in DINOV2_SHAPES:
+        with torch.device("meta"):
+            return DinoV2(spec)
+    from sril.networks.timm_backbone import TimmBackbone, rebuild_model
+
+    return TimmBackbone(spec, rebuild_model(spec))

@@ -1,0 +1,144 @@
+"""Trainable heads. Their rows are padded to a capacity, so a new task keeps every shape."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sril.networks.backbone import Backbone, unit
+
+_FIRST_CAPACITY = 128
+ABSENT = -1e4
+"""The logit of a row that is no class: its softmax is exactly 0, and sums with it stay finite."""
+
+
+class Head(nn.Module):
+    """Maps embeddings to `capacity` logits. Parameters with any axes have one row a class."""
+
+    active: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("active", torch.zeros(0, dtype=torch.bool))
+
+    @property
+    def classes(self) -> int:
+        return int(self.active.sum())
+
+    def forward(self, embedding: Tensor) -> Tensor:
+        return self.logits(embedding).masked_fill(~self.active, ABSENT)
+
+    def logits(self, embedding: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The classification loss of each sample."""
+        return F.cross_entropy(logits, labels, reduction="none")
+
+    def per_class_parameters(self) -> dict[str, nn.Parameter]:
+        return {name: value for name, value in self.named_parameters() if value.ndim}
+
+    def reserve(self, classes: int) -> None:
+        """Make room for `classes` without activating any."""
+        capacity = max(len(self.active), _FIRST_CAPACITY)
+        while capacity < classes:
+            capacity *= 2
+        self._keep_rows(torch.arange(self.classes), capacity)
+
+    @torch.no_grad()
+    def grow(self, classes: int) -> None:
+        """Add randomly initialised classes until there are `classes`."""
+        known = self.classes
+        self.reserve(classes)
+        self.active[:classes] = True
+        weight = self.get_parameter("weight")
+        weight[known:classes].normal_(std=weight.shape[-1] ** -0.5)
+
+    def keep_classes(self, kept: Tensor) -> None:
+        self._keep_rows(kept, len(self.active))
+
+    def _keep_rows(self, kept: Tensor, capacity: int) -> None:
+        for name, parameter in self.per_class_parameters().items():
+            rows = parameter.new_zeros(capacity, *parameter.shape[1:])
+            rows[: len(kept)] = parameter.detach()[kept]
+            setattr(self, name, nn.Parameter(rows))
+        self.active = torch.arange(capacity) < len(kept)
+
+
+class LinearHead(Head):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(0, width))
+        self.bias = nn.Parameter(torch.zeros(0))
+
+    def logits(self, embedding: Tensor) -> Tensor:
+        return F.linear(embedding, self.weight, self.bias)
+
+
+class LocalSimilarityHead(Head):
+    """PODNet's local similarity classifier, eq. 8 of SRIL: several proxies a class."""
+
+    def __init__(
+        self,
+        width: int,
+        proxies: int,
+        radius: float = 1,
+        scale: float = 1,
+        learn_scale: bool = True,
+        margin: float | None = None,
+    ) -> None:
+        """`margin` selects eq. 9 as printed in place of the loss in PODNet's code."""
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(0, proxies, width))
+        self.scale = nn.Parameter(torch.tensor(float(scale)), requires_grad=learn_scale)
+        self.radius = radius
+        self.margin = margin
+
+    def logits(self, embedding: Tensor) -> Tensor:
+        cosines = F.linear(unit(embedding), unit(self.weight).flatten(0, 1))
+        similarity = self.radius**2 * (2 * cosines.unflatten(1, self.weight.shape[:2]) - 2)
+        return self.scale * (similarity.softmax(-1) * similarity).sum(-1)
+
+    def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if self.margin is None:
+            return released_lsc_losses(logits, labels)
+        return printed_lsc_losses(logits, labels, self.scale * self.margin)
+
+
+def _true_and_rivals(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    is_true = labels[:, None] == torch.arange(logits.shape[1], device=labels.device)
+    return (logits * is_true).sum(1), logits.masked_fill(is_true, ABSENT)
+
+
+def released_lsc_losses(logits: Tensor, labels: Tensor) -> Tensor:
+    """What PODNet's code computes: no margin, no hinge, the true class a constant 1 below."""
+    true, rivals = _true_and_rivals(logits - logits.amax(1, keepdim=True), labels)
+    return rivals.exp().sum(1).log1p() - true
+
+
+def printed_lsc_losses(logits: Tensor, labels: Tensor, margin: Tensor | float) -> Tensor:
+    """Eq. 9 of SRIL as printed."""
+    true, rivals = _true_and_rivals(logits, labels)
+    return (rivals.logsumexp(1) - true + margin).relu()
+
+
+class Output(NamedTuple):
+    logits: Tensor
+    embedding: Tensor
+    maps: list[Tensor]
+
+
+class Network(nn.Module):
+    """A backbone with a head, which always runs in float32."""
+
+    def __init__(self, backbone: Backbone, head: Head) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.head = head
+
+    def forward(self, images: Tensor) -> Output:
+        embedding, maps = self.backbone(images)
+        embedding = embedding.float()
+        with torch.autocast(images.device.type, enabled=False):
+            return Output(self.head(embedding), embedding, maps)

@@ -1,0 +1,111 @@
+"""Any timm model as a backbone."""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from sril.errors import SrilError, first_line, unknown
+from sril.networks.backbone import Backbone, BackboneSpec, Features, evenly_spaced
+
+_DEFAULT_SIZE = 224
+
+
+class TimmBackbone(Backbone):
+    """Takes the maps from hooks: `forward_intermediates` returns copies that no gradient reaches."""
+
+    def __init__(self, spec: BackboneSpec, model: Any) -> None:
+        super().__init__(spec)
+        self.model = model
+        self.class_tokens = getattr(model, "num_prefix_tokens", 0)
+        self.maps_are_channels_last = getattr(model, "output_fmt", "NCHW") == "NHWC"
+        modules = dict(model.named_modules())
+        layers = [layer["module"] for layer in getattr(model, "feature_info", [])]
+        layers = [name for name in layers if name in modules]
+        self.mapped_layers = [layers[index] for index in evenly_spaced(len(layers))]
+        with torch.no_grad():
+            probe = torch.zeros(1, 3, spec.image_size, spec.image_size)
+            self.width = self.eval().features(probe).embedding.shape[1]
+
+    def features(self, normalised: Tensor) -> Features:
+        maps: list[Tensor] = []
+
+        def keep(_: nn.Module, __: Any, output: Any) -> None:
+            if isinstance(output, Tensor):
+                maps.append(output)
+
+        with ExitStack() as hooks:
+            for name in self.mapped_layers:
+                hooks.enter_context(self.model.get_submodule(name).register_forward_hook(keep))
+            last = self.model.forward_features(normalised)
+        return Features(self.model.forward_head(last, pre_logits=True), maps or [last])
+
+    def by_position(self, feature_map: Tensor) -> Tensor:
+        if feature_map.ndim == 4 and self.maps_are_channels_last:
+            return feature_map.flatten(1, 2)
+        return super().by_position(feature_map)
+
+
+def rebuild_model(spec: BackboneSpec) -> nn.Module:
+    """The architecture alone. Only timm's own names pass, so a model folder starts no download."""
+    if spec.architecture not in timm.list_models():
+        raise SrilError(f"this timm has no architecture {spec.architecture!r}; upgrade timm")
+    return _create(spec.architecture, spec.image_size, pretrained=False)
+
+
+def pretrained_model(
+    name: str, weights: str | None, image_size: int | None
+) -> tuple[BackboneSpec, nn.Module]:
+    """From the model hub or a file. `name` is timm's, or a file that is named after one."""
+    name, file = _name_and_file(name, weights)
+    architecture = name.partition(".")[0]
+    if architecture not in timm.list_models():
+        raise unknown("backbone", name, timm.list_models())
+    try:
+        config = timm.get_pretrained_cfg(name)
+    except RuntimeError:
+        raise unknown("backbone", name, timm.list_pretrained(f"{architecture}.*")) from None
+    size = image_size or min(config.input_size[-1], _DEFAULT_SIZE)
+    overlay = {"file": str(file), "custom_load": False} if file else None
+    try:
+        model = _create(name, size, pretrained=True, pretrained_cfg_overlay=overlay)
+    except Exception as error:  # The hub client, the file readers and timm each raise their own.
+        source = f"from {file}" if file else "from the model hub (offline, give --weights FILE)"
+        raise SrilError(f"cannot load {name} {source}: {first_line(error)[:200]}") from None
+    spec = BackboneSpec(
+        architecture=architecture, image_size=size, mean=config.mean, std=config.std
+    )
+    return spec, model
+
+
+def _name_and_file(name: str, weights: str | None) -> tuple[str, Path | None]:
+    name = name.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
+    given = Path(weights or name).expanduser()
+    if not weights and not given.is_file() and not (given / "config.json").is_file():
+        return name, None
+    file = given / "model.safetensors" if given.is_dir() else given
+    if not file.is_file():
+        raise SrilError(f"the weights file {file} does not exist")
+    if weights:
+        return name, file
+    if timm.is_model(file.stem):
+        return file.stem, file
+    try:
+        config = json.loads(file.with_name("config.json").read_bytes())
+        tag = config.get("pretrained_cfg", {}).get("tag")
+        return config["architecture"] + (f".{tag}" if tag else ""), file
+    except (OSError, ValueError, KeyError):
+        raise SrilError(
+            f"cannot tell the architecture of {file}; give --backbone NAME --weights FILE"
+        ) from None
+
+
+def _create(name: str, size: int, **options: Any) -> nn.Module:
+    # Models with position embeddings are built for one size, and the others refuse the option.
+    if timm.get_pretrained_cfg(name).fixed_input_size:
+        options["img_size"] = size
+    return timm.create_model(name, num_classes=0, **options)

@@ -1,0 +1,32 @@
+"""The base of every typed group of settings."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from sril.errors import SrilError, unknown
+
+
+class Settings(BaseModel):
+    """Immutable, validated values that refuse unknown keys."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], kind: str = "setting") -> Self:
+        """Validate `values`; the first mistake becomes a one-line `SrilError`."""
+        for key in values:
+            if key not in cls.model_fields:
+                raise unknown(kind, key, cls.model_fields)
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            reason = problem["msg"].removeprefix("Value error, ")
+            if not problem["loc"]:
+                raise SrilError(reason) from None
+            key = problem["loc"][0]
+            if problem["type"] == "missing":
+                raise SrilError(f"{kind} {key!r} is missing") from None
+            raise SrilError(f"{kind} {key} = {values[str(key)]!r}: {reason}") from None

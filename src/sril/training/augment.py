@@ -1,0 +1,67 @@
+"""Batched augmentation on the device. Random numbers come in as a tensor, so a step is pure."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from sril.networks.backbone import as_images
+
+NOISE_PER_IMAGE = 6
+Crop = Literal["pad", "resize", "none"]
+_SMALLEST_AREA = 0.3
+_WIDEST_ASPECT = 4 / 3
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    crop: Crop = "pad"
+    flip: bool = True
+    brightness: float = 63 / 255
+
+    def __call__(self, pixels: Tensor, noise: Tensor) -> Tensor:
+        """uint8 pixels and uniform noise, (n, NOISE_PER_IMAGE), to a backbone's input."""
+        left, top, area, aspect, mirror, light = noise.unbind(1)
+        mirrored = mirror < (0.5 if self.flip else 0.0)
+        if self.crop == "resize":
+            images = _resized_crop(pixels, left, top, area, aspect, mirrored)
+        else:
+            padding = pixels.shape[1] // 8 if self.crop == "pad" else 0
+            images = _padded_crop(pixels, padding, left, top, mirrored)
+        factor = 1 + self.brightness * (2 * light - 1)
+        images = (images * factor[:, None, None, None]).clamp(max=1)
+        return images.contiguous(memory_format=torch.channels_last)
+
+
+def _padded_crop(
+    pixels: Tensor, padding: int, left: Tensor, top: Tensor, mirrored: Tensor
+) -> Tensor:
+    count, side = pixels.shape[:2]
+    span = torch.arange(side, device=pixels.device)
+    shifts = 2 * padding + 1
+    rows = (top * shifts).long()[:, None] + span
+    columns = (left * shifts).long()[:, None] + torch.where(
+        mirrored[:, None], side - 1 - span, span
+    )
+    padded = F.pad(pixels, (0, 0, padding, padding, padding, padding))
+    samples = torch.arange(count, device=pixels.device)
+    return as_images(padded[samples[:, None, None], rows[:, :, None], columns[:, None, :]])
+
+
+def _resized_crop(
+    pixels: Tensor, left: Tensor, top: Tensor, area: Tensor, aspect: Tensor, mirrored: Tensor
+) -> Tensor:
+    side = pixels.shape[1]
+    area = _SMALLEST_AREA + (1 - _SMALLEST_AREA) * area
+    aspect = torch.exp(math.log(_WIDEST_ASPECT) * (2 * aspect - 1))
+    width, height = (area * aspect).sqrt().clamp(max=1), (area / aspect).sqrt().clamp(max=1)
+    centres = (2 * torch.arange(side, device=pixels.device) + 1) / side - 1
+    x = torch.where(mirrored, -width, width)[:, None] * centres
+    y = height[:, None] * centres
+    x = x + ((1 - width) * (2 * left - 1))[:, None]
+    y = y + ((1 - height) * (2 * top - 1))[:, None]
+    grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1)
+    return F.grid_sample(as_images(pixels), grid, padding_mode="border", align_corners=False)

@@ -1,0 +1,92 @@
+"""Which device, precision and compiler a job uses."""
+
+import ctypes
+import os
+import platform
+import shutil
+import sysconfig
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from sril.errors import SrilError
+from sril.settings import Settings
+
+Precision = Literal["bfloat16", "float32"]
+STEPS_THAT_REPAY_COMPILING = 2000
+
+
+class Execution(Settings):
+    device: str
+    precision: Precision
+    compile: bool | None
+    """None leaves the choice to each stage's length."""
+
+    @classmethod
+    def choose(
+        cls, device: str | None = None, precision: str | None = None, compile: bool | None = None
+    ) -> "Execution":
+        """The fastest path on this machine, apart from what the caller fixes."""
+        place = _device(device)
+        if not _has_compiler(place):
+            if compile:
+                raise SrilError(f"no compiler for {place} was found; leave `compile` unset")
+            compile = False
+        precision = precision or ("bfloat16" if _has_bfloat16(place) else "float32")
+        return cls.parse({"device": str(place), "precision": precision, "compile": compile})
+
+    @property
+    def place(self) -> torch.device:
+        return torch.device(self.device)
+
+    def compiles(self, steps: int) -> bool:
+        return steps >= STEPS_THAT_REPAY_COMPILING if self.compile is None else self.compile
+
+    def autocast(self) -> torch.autocast:
+        # Cached casts would outlive the weights that a step updates.
+        enabled = self.precision == "bfloat16"
+        return torch.autocast(self.place.type, torch.bfloat16, enabled, cache_enabled=False)
+
+
+def _device(name: str | None) -> torch.device:
+    present = {"cuda": torch.cuda.device_count, "mps": torch.mps.device_count, "cpu": lambda: 1}
+    if name in (None, "auto"):
+        return torch.device(next(kind for kind, count in present.items() if count()))
+    kind, _, index = str(name).partition(":")
+    if kind not in present or not (index or "0").isdecimal():
+        raise SrilError(f"unknown device {name!r}; use cpu, cuda, cuda:N or mps")
+    if int(index or 0) >= present[kind]():
+        raise SrilError(f"this machine has no device {name!r}; try --device cpu")
+    return torch.device(str(name))
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    """Only native support counts: emulated bfloat16 is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def _has_compiler(device: torch.device) -> bool:
+    if device.type == "mps" or platform.system() == "Windows":
+        return False
+    if device.type == "cuda" and not (
+        find_spec("triton") and torch.cuda.get_device_capability(device)[0] >= 7
+    ):
+        return False
+    default = "clang++" if platform.system() == "Darwin" else "g++"
+    headers = Path(sysconfig.get_path("include"), "Python.h")
+    return bool(shutil.which(os.environ.get("CXX", default))) and headers.exists()
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Stop glibc handing each step's activations back to the kernel and faulting them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 * 2**20)
+        libc.mallopt(trim_threshold, 2**30)

@@ -1,0 +1,59 @@
+"""Embedding images in bounded batches, on the fast path."""
+
+from collections.abc import Iterable
+from copy import deepcopy
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sril import progress
+from sril.data.images import ImageSet
+from sril.networks.backbone import as_images
+from sril.training.execution import Execution, keep_freed_memory
+
+# On a CPU, a batch whose activations stay in cache is faster than a large one.
+_PIXELS_PER_BATCH = {"cpu": 2**18, "cuda": 2**23, "mps": 2**21}
+_LARGEST_BATCH = 512
+
+
+class Embedder:
+    """A frozen copy of an encoder (images to vectors), on the device and in its precision."""
+
+    def __init__(self, encoder: nn.Module, execution: Execution) -> None:
+        keep_freed_memory()
+        self._execution = execution
+        self._encoder = deepcopy(encoder).eval().requires_grad_(False)
+        self._encoder.to(execution.place, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if execution.precision == "bfloat16":
+            for layer in self._encoder.modules():
+                if type(layer) in (nn.Linear, nn.Conv2d):
+                    layer.bfloat16()
+
+    def batch_size(self, side: int) -> int:
+        budget = _PIXELS_PER_BATCH[self._execution.place.type]
+        return min(max(budget // side**2, 1), _LARGEST_BATCH)
+
+    def __call__(
+        self, images: ImageSet, mirrored: bool = False, dtype: torch.dtype = torch.float32
+    ) -> Tensor:
+        """One row an image, on the CPU. `images` must not be empty."""
+        batches = images.batches(self.batch_size(images.side))
+        with progress.bar("Embedding", len(images)) as advance:
+            rows, done = None, 0
+            for vectors in self.stream(batches, mirrored):
+                if rows is None:
+                    rows = torch.empty(len(images), vectors.shape[1], dtype=dtype)
+                rows[done : done + len(vectors)] = vectors
+                done += len(vectors)
+                advance(len(vectors))
+        assert rows is not None
+        return rows
+
+    @torch.no_grad()
+    def stream(self, batches: Iterable[np.ndarray], mirrored: bool = False) -> Iterable[Tensor]:
+        for pixels in batches:
+            batch = torch.from_numpy(pixels).to(self._execution.place)
+            with self._execution.autocast():
+                vectors = self._encoder(as_images(batch.flip(2) if mirrored else batch))
+            yield vectors.float().cpu()

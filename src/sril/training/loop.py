@@ -1,0 +1,148 @@
+"""The training loop."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sril import progress
+from sril.errors import SrilError
+from sril.training import fast
+from sril.training.checkpoints import (
+    Position,
+    read_checkpoint,
+    stage_fingerprint,
+    write_checkpoint,
+)
+from sril.training.execution import Execution, keep_freed_memory
+from sril.training.feed import Feed
+from sril.training.randomness import derive_seed, seeded
+from sril.training.stage import Stage
+from sril.training.step import Step
+
+SECONDS_BETWEEN_CHECKPOINTS = 60.0
+_STEPS_BETWEEN_READS_ON_GPU = 200
+
+
+@dataclass
+class Trainer:
+    """Runs stages. Networks come in on the CPU and go back there."""
+
+    execution: Execution
+    checkpoints: Path | None = None
+    """Where stages record their position, so that a rerun of the task resumes."""
+    first_tasks: Path | None = None
+    """Where finished stages of a first task are kept, for any run that asks for the same."""
+    on_steps: Callable[[int], None] | None = None
+    """Told of the steps that train a backbone, which are nearly all of a run's time."""
+
+    def train(self, stage: Stage, task: int, seed: int) -> dict[str, Any]:
+        """Train `stage` to its end; returns its length, its time and the mean of each signal."""
+        keep_freed_memory()
+        seed = derive_seed(seed, task, stage.name)
+        with _placed(stage, self.execution):
+            step = Step(stage, self.execution)
+            checkpoint = shared = None
+            if self.checkpoints:
+                checkpoint = self.checkpoints / f"{task}-{stage.name}.safetensors"
+            if self.first_tasks and task == 0:
+                shared = self.first_tasks / f"{stage_fingerprint(stage, step, seed)}.safetensors"
+            position = read_checkpoint(shared, step)
+            reused = position is not None
+            if position is None:
+                position = read_checkpoint(checkpoint, step) or Position()
+                self._report(stage, position.steps)
+                label = f"Task {task + 1}, {stage.name}"
+                self._advance(stage, step, position, seed, checkpoint, label)
+                if shared:
+                    write_checkpoint(shared, step, position)
+            else:
+                progress.note("Reusing a first task trained with the same data, settings and seed.")
+                self._report(stage, position.steps)
+        return {
+            "name": stage.name,
+            "steps": position.steps,
+            "seconds": position.seconds,
+            "reused": reused,
+            "means": {name: total / position.steps for name, total in position.sums.items()},
+        }
+
+    def _advance(
+        self,
+        stage: Stage,
+        step: Step,
+        position: Position,
+        seed: int,
+        checkpoint: Path | None,
+        label: str,
+    ) -> None:
+        if position.steps == stage.steps:
+            return
+        started = time.monotonic() - position.seconds
+        batches = Feed(stage, self.execution.place, seed).batches(position.steps)
+        first = next(batches)
+        function = self._fastest(stage, step, first)
+        # Reading a signal waits for the device, which costs nothing on a CPU.
+        read_every = 1 if self.execution.place.type == "cpu" else _STEPS_BETWEEN_READS_ON_GPU
+        unread: list[Tensor] = []
+        saved_at = time.monotonic()
+        with progress.bar(label, stage.steps, position.steps) as advance:
+            for number, batch in enumerate(chain([first], batches), start=position.steps + 1):
+                with seeded(seed, number):
+                    signals = function(*batch)
+                unread.append(torch.stack(list(signals.values())))
+                finished = number == stage.steps
+                if not finished and number % read_every:
+                    continue
+                sums = torch.stack(unread).sum(0)
+                due = finished or time.monotonic() - saved_at >= SECONDS_BETWEEN_CHECKPOINTS
+                _require_finite([sums, *step.tensors().values()] if due else [sums], label, number)
+                for name, total in zip(signals, sums.tolist(), strict=True):
+                    position.sums[name] = position.sums.get(name, 0.0) + total
+                position.steps, position.seconds = number, time.monotonic() - started
+                if due and checkpoint:
+                    write_checkpoint(checkpoint, step, position)
+                if due:
+                    saved_at = time.monotonic()
+                self._report(stage, len(unread))
+                advance(len(unread))
+                unread.clear()
+
+    def _report(self, stage: Stage, steps: int) -> None:
+        if self.on_steps and stage.trains_backbone:
+            self.on_steps(steps)
+
+    def _fastest(self, stage: Stage, step: Step, example: tuple[Tensor, ...]) -> fast.StepFunction:
+        function: fast.StepFunction = step
+        if stage.trains_backbone and self.execution.compiles(stage.steps):
+            function = fast.compiled(step, example)
+        if self.execution.place.type == "cuda" and self.execution.compile is not False:
+            function = fast.captured(function, step, example)
+        return function
+
+
+def _require_finite(tensors: list[Tensor], label: str, step: int) -> None:
+    if not torch.stack([tensor.isfinite().all() for tensor in tensors]).all():
+        raise SrilError(
+            f"{label}: the loss stopped being finite by step {step}; "
+            "the last good state is kept; try a lower lr"
+        )
+
+
+@contextmanager
+def _placed(stage: Stage, execution: Execution) -> Iterator[None]:
+    with ExitStack() as stack:
+        if execution.place.type == "cuda":
+            stack.enter_context(torch.cuda.device(execution.place))
+            stack.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=True))
+        stage.objective.to(execution.place, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        try:
+            yield
+        finally:
+            stage.objective.cpu()

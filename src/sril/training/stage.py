@@ -1,0 +1,95 @@
+"""What a method hands to the loop: an objective, images and a schedule."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sril.data.images import ImageSet
+from sril.networks.heads import Network
+from sril.training.augment import Augmentation
+
+Signals = dict[str, Tensor]
+"""Scalars from one step. `loss` is minimised; the mean of each is reported."""
+Decay = Literal["cosine", "steps", "constant"]
+
+
+class Batch(NamedTuple):
+    images: Tensor
+    labels: Tensor
+
+
+class Objective(nn.Module):
+    """What a stage optimises: every parameter in it that requires a gradient.
+
+    A step may be compiled once and reused for later tasks. So its shapes must be fixed, it must
+    not read a value back from a tensor, and numbers that change between tasks must be buffers.
+    """
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network.train()
+
+    def forward(self, batch: Batch) -> Signals:
+        """The classification loss alone, unless overridden."""
+        logits = self.network(batch.images).logits
+        return {"loss": self.network.head.losses(logits, batch.labels).mean()}
+
+    def update_scales(self) -> dict[str, Tensor]:
+        """By parameter name, a factor on its update. 0 freezes an entry, decay included."""
+        return {}
+
+    def before_update(self, signals: Signals) -> None:
+        """Edit weights in place, after the gradients are known and before they are applied."""
+
+
+@dataclass(frozen=True)
+class Optimiser:
+    """SGD with momentum and weight decay, on gradients clamped entry by entry."""
+
+    momentum: float = 0.9
+    weight_decay: float = 5e-4
+    clamp: float = 5.0
+    backbone_lr_scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    epochs: int
+    batch_size: int
+    lr: float
+    decay: Decay = "cosine"
+
+    def steps_per_epoch(self, images: int) -> int:
+        return math.ceil(images / self.batch_size)
+
+    def rates(self, steps: int) -> Tensor:
+        """The learning rate of each step."""
+        elapsed = torch.arange(steps, dtype=torch.float64) / steps
+        factors = {
+            "cosine": (1 + torch.cos(math.pi * elapsed)) / 2,
+            "steps": 0.1 ** ((elapsed >= 0.5).double() + (elapsed >= 0.75)),
+            "constant": torch.ones(steps),
+        }
+        return (self.lr * factors[self.decay]).float()
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    """Unique within a task: it seeds the stage and names its checkpoint."""
+    objective: Objective
+    images: ImageSet
+    schedule: Schedule
+    optimiser: Optimiser
+    augmentation: Augmentation
+
+    @property
+    def steps(self) -> int:
+        return self.schedule.epochs * self.schedule.steps_per_epoch(len(self.images))
+
+    @property
+    def trains_backbone(self) -> bool:
+        return any(weight.requires_grad for weight in self.objective.network.backbone.parameters())

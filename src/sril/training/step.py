@@ -1,0 +1,76 @@
+"""One whole training step, from raw pixels to updated weights."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from sril.training.execution import Execution
+from sril.training.stage import Batch, Signals, Stage
+
+
+class Step(nn.Module):
+    """All that a step reads or changes is in this module's state, so it can be traced whole."""
+
+    def __init__(self, stage: Stage, execution: Execution) -> None:
+        super().__init__()
+        self.objective = stage.objective
+        self.optimiser = stage.optimiser
+        self.augmentation = stage.augmentation
+        self.execution = execution
+        trained = {n: p for n, p in stage.objective.named_parameters() if p.requires_grad}
+        self.trained_names = list(trained)
+        self.momenta = nn.ParameterList(
+            nn.Parameter(torch.zeros_like(weight), requires_grad=False)
+            for weight in trained.values()
+        )
+
+    def forward(self, pixels: Tensor, labels: Tensor, noise: Tensor, lr: Tensor) -> Signals:
+        parameters = dict(self.objective.named_parameters())
+        weights = [parameters[name] for name in self.trained_names]
+        batch = Batch(self.augmentation(pixels, noise), labels)
+        with torch.enable_grad():
+            with self.execution.autocast():
+                signals = self.objective(batch)
+            gradients = torch.autograd.grad(signals["loss"], weights)
+        with torch.no_grad():
+            signals = {name: value.detach().float() for name, value in signals.items()}
+            self.objective.before_update(signals)
+            self._update(weights, gradients, lr)
+        return signals
+
+    def _update(self, weights: list[Tensor], gradients: Sequence[Tensor], lr: Tensor) -> None:
+        """SGD over all tensors at once: a launch for each would dominate a small network's step."""
+        sgd, momenta = self.optimiser, list(self.momenta)
+        clamped = torch._foreach_clamp_max(
+            torch._foreach_clamp_min(gradients, -sgd.clamp), sgd.clamp
+        )
+        torch._foreach_mul_(momenta, sgd.momentum)
+        torch._foreach_add_(momenta, torch._foreach_add(clamped, weights, alpha=sgd.weight_decay))
+        scales, backbone_lr = self.objective.update_scales(), lr * sgd.backbone_lr_scale
+        rates = []
+        for name in self.trained_names:
+            rate = backbone_lr if name.startswith("network.backbone.") else lr
+            rates.append(rate * scales[name] if name in scales else rate)
+        torch._foreach_addcmul_(weights, momenta, rates, value=-1)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {**dict(self.named_parameters()), **dict(self.named_buffers())}
+
+    def structure(self) -> str:
+        """All that a traced step bakes in. Steps of one structure can share compiled code."""
+        modules = [
+            (
+                name,
+                type(module).__module__,
+                type(module).__qualname__,
+                [
+                    (key, value.__qualname__ if hasattr(value, "__qualname__") else repr(value))
+                    for key, value in sorted(vars(module).items())
+                    if not key.startswith("_")
+                ],
+            )
+            for name, module in self.named_modules()
+        ]
+        tensors = [(n, t.shape, t.stride(), t.dtype) for n, t in self.tensors().items()]
+        return repr((modules, tensors))
