@@ -165,7 +165,7 @@ def evaluate(
     print(f"Wrongly flagged unknown: {result.false_alarm_rate:.1f}%")
     if result.unknown_photos:
         print(
-            f"Never taught, and left out of the accuracy: {count(result.unknown_photos, 'photo')} of "
+            f"Never taught, so not in the accuracy: {count(result.unknown_photos, 'photo')} of "
             f"{count(len(result.unknown_classes), 'class')}; {result.unknown_detection_rate:.1f}% "
             f"flagged unknown, AUROC {result.unknown_auroc:.1f}"
         )

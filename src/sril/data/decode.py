@@ -15,10 +15,8 @@ from sril.errors import SrilError, first_line
 
 MOST_PIXELS = 260_000_000
 LARGEST_FILE_BYTES = 2**30
-PHOTO_SUFFIXES = frozenset(
-    ".jpg .jpeg .jpe .jfif .mpo .png .webp .gif .bmp .tif .tiff .avif .heic .heif .hif .ppm .pgm"
-    .split()
-)  # fmt: skip
+_SUFFIXES = "jpg jpeg jpe jfif mpo png webp gif bmp tif tiff avif heic heif hif ppm pgm"
+PHOTO_SUFFIXES = frozenset(f".{suffix}" for suffix in _SUFFIXES.split())
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM")
 _TOO_LARGE = f"has more than {MOST_PIXELS // 10**6} megapixels; shrink it"
 _UPRIGHT = {

@@ -57,7 +57,7 @@ class Recipe(Protocol):
     published: Published | None = None
 
     def resolve(self, method: str, overrides: Mapping[str, Any]) -> tuple[Protocol, MethodSettings]:
-        """The protocol and the method's settings, with `overrides` applied to whichever has each."""
+        """The protocol and the method's settings, each with its share of `overrides`."""
         own = method_named(method).Settings.model_fields
         for key in overrides.keys() - own.keys() - Protocol.model_fields.keys():
             raise unknown(f"{method} setting", key, [*own, *Protocol.model_fields])

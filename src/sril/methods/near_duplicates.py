@@ -1,1 +1,66 @@
-def groups_of_near_duplicates(a, b): ...
+"""Grouping photos that are nearly the same, so that none is measured against its own twin."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sril.data.images import rows_by_class
+from sril.networks.backbone import unit
+
+FOLDS = 5
+ALWAYS_FITTED = -1
+_MOST_CLUSTERED = 1000
+_SAME_SHOT = 0.2
+"""Photos closer than this share of the typical distance between photos are never parted."""
+
+
+def typical_distance(embeddings: Tensor) -> float:
+    """The root mean square distance between two photos, from an even sample of them."""
+    directions = unit(embeddings[:: math.ceil(len(embeddings) / _MOST_CLUSTERED)].float())
+    return float((2 * directions.var(0, correction=0).sum()).sqrt())
+
+
+def similar_groups(embeddings: Tensor, typical: float, group_size: int) -> list[np.ndarray]:
+    """One class's rows as groups of about `group_size`, in order of their first row.
+
+    Another angle on the same scene is no fair test either, and no threshold finds those for every
+    backbone. So beyond joining the same shot, Ward's clustering joins the closest photos there are.
+    """
+    from scipy.cluster.hierarchy import fcluster, linkage
+
+    sample = unit(embeddings[:_MOST_CLUSTERED].float())
+    groups = np.zeros(len(sample), np.int64)
+    if len(sample) > 1:
+        groups = (
+            fcluster(linkage(torch.pdist(sample).numpy()), _SAME_SHOT * typical, "distance") - 1
+        )
+    shots, wanted = int(groups.max()) + 1, max(FOLDS, len(sample) // group_size)
+    if shots > wanted:
+        sums = torch.zeros(shots, sample.shape[1]).index_add_(
+            0, torch.tensor(groups).long(), sample
+        )
+        tree = linkage(torch.pdist(unit(sums)).numpy(), "ward")
+        groups = fcluster(tree, wanted, "maxclust")[groups]
+    rest = embeddings[_MOST_CLUSTERED:].split(_MOST_CLUSTERED)
+    nearest = torch.cat([(rows.float() @ sample.T).argmax(1) for rows in rest]).numpy()
+    members = rows_by_class(np.concatenate([groups, groups[nearest]])).values()
+    return sorted(members, key=lambda rows: rows[0])
+
+
+def assign_folds(embeddings: Tensor, labels: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Each photo's fold. A class with a single group cannot be measured, and is always fitted."""
+    folds = np.full(len(labels), ALWAYS_FITTED)
+    typical = typical_distance(embeddings)
+    for rows in rows_by_class(labels).values():
+        groups = similar_groups(embeddings[rows], typical, group_size=FOLDS)
+        if len(groups) == 1:
+            continue
+        # Starting from a hash spreads the classes' largest groups over the folds.
+        start, sizes = int(keys[rows[0], -1]), np.zeros(FOLDS, np.int64)
+        for group in sorted(groups, key=len, reverse=True):
+            emptiest = int(sizes.argmin())
+            sizes[emptiest] += len(group)
+            folds[rows[group]] = (start + emptiest) % FOLDS
+    return folds

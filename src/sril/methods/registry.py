@@ -2,6 +2,9 @@
 
 from sril.errors import unknown
 from sril.methods.base import Method
+from sril.methods.discriminant import SharedCovariance
+from sril.methods.ncm import NearestClassMean
+from sril.methods.ranpac import RanPac
 from sril.methods.replay import Finetune, Joint, Replay
 from sril.methods.sril import Sril
 
@@ -10,6 +13,9 @@ METHODS: dict[str, type[Method]] = {
     "replay": Replay,
     "finetune": Finetune,
     "joint": Joint,
+    "discriminant": SharedCovariance,
+    "ncm": NearestClassMean,
+    "ranpac": RanPac,
 }
 DEFAULT_FOR_PHOTOS = "discriminant"
 

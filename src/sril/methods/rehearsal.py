@@ -12,7 +12,7 @@ from sril.data.images import ImageSet, rows_by_class, surviving
 from sril.errors import SrilError
 from sril.memory import Memory, herded, trimmed
 from sril.methods.base import Method, MethodSettings, Task, Validation
-from sril.methods.near_duplicates import groups_of_near_duplicates
+from sril.methods.near_duplicates import similar_groups, typical_distance
 from sril.networks.backbone import Backbone, unit
 from sril.networks.classifiers import Classifier, NearestMean, TrainedHead
 from sril.networks.encoders import FinalEmbedding
@@ -22,6 +22,7 @@ from sril.training.stage import Decay, Objective, Optimiser, Schedule, Stage
 
 UNLIMITED = sys.maxsize
 _LARGEST_HELD_OUT_SHARE = 0.2
+_HELD_OUT_GROUP_SIZE = 3
 
 
 class RehearsalSettings(MethodSettings):
@@ -177,10 +178,11 @@ class Rehearsal(Method):
         taken = np.zeros(len(task.images), bool)
         if wanted:
             embeddings = task.embed(self.encoder(), task.images)
+            typical = typical_distance(embeddings)
             already = np.bincount(held.labels, minlength=task.classes)
             for label, rows in rows_by_class(task.images.labels).items():
                 room = min(wanted - already[label], int(_LARGEST_HELD_OUT_SHARE * len(rows)))
-                for group in groups_of_near_duplicates(embeddings[rows], task.images.keys[rows]):
+                for group in similar_groups(embeddings[rows], typical, _HELD_OUT_GROUP_SIZE):
                     if len(group) <= room:
                         taken[rows[group]] = True
                         room -= len(group)
@@ -189,16 +191,15 @@ class Rehearsal(Method):
 
     @torch.no_grad()
     def _refit_and_validate(self, task: Task) -> Validation | None:
-        self.nearest_mean.prototypes = torch.zeros(0, 0)
-        if len(self.memory):
-            self.nearest_mean.fit(self._exemplar_directions(task), self.memory.labels, task.classes)
+        self.nearest_mean = NearestMean(self._exemplar_sums(task) if len(self.memory) else None)
         if not len(self.held_out):
             return None
         classifier = next(iter(self.classifiers().values()))
         embeddings = task.embed(self.encoder(), self.held_out.images)
         return Validation.of(classifier, embeddings, self.held_out.keys, self.held_out.labels)
 
-    def _exemplar_directions(self, task: Task) -> Tensor:
+    def _exemplar_sums(self, task: Task) -> Tensor:
         views = (False, True) if self.settings.flip else (False,)
         embedded = [task.embed(self.encoder(), self.memory.images, mirrored) for mirrored in views]
-        return unit(torch.stack(embedded)).sum(0)
+        sums = torch.zeros(task.classes, self.network.backbone.width)
+        return sums.index_add_(0, self.memory.labels, unit(torch.stack(embedded)).sum(0))

@@ -37,20 +37,71 @@ class TrainedHead(Classifier):
         return self.head.logits(embedding)[:, : self.classes]
 
 
-class NearestMean(Classifier):
-    """The cosine to each class's prototype."""
+class _Fitted(Classifier):
+    """Fitted in closed form. Without tensors it is empty, for saved ones to be put into."""
+
+    def __init__(self, **tensors: Tensor | None) -> None:
+        super().__init__()
+        for name, tensor in tensors.items():
+            self.register_buffer(name, torch.zeros(0) if tensor is None else tensor.contiguous())
+
+
+class NearestMean(_Fitted):
+    """The cosine to each class's mean."""
 
     rough_temperature = 0.05
     prototypes: Tensor
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.register_buffer("prototypes", torch.zeros(0, 0))
-
-    def fit(self, vectors: Tensor, labels: Tensor, classes: int) -> "NearestMean":
-        sums = vectors.new_zeros(classes, vectors.shape[1]).index_add_(0, labels, vectors)
-        self.prototypes = unit(sums)
-        return self
+    def __init__(self, means: Tensor | None = None) -> None:
+        super().__init__(prototypes=None if means is None else unit(means))
 
     def logits(self, embedding: Tensor) -> Tensor:
         return unit(embedding) @ self.prototypes.T
+
+
+class Discriminant(_Fitted):
+    """Gaussian classes of one covariance, with equal priors."""
+
+    rough_temperature = 100.0
+    means: Tensor
+    weights: Tensor
+    biases: Tensor
+    axes: Tensor
+    """Projects onto the directions that separate classes, in units of within-class spread."""
+
+    def __init__(
+        self,
+        means: Tensor | None = None,
+        weights: Tensor | None = None,
+        biases: Tensor | None = None,
+        axes: Tensor | None = None,
+    ) -> None:
+        super().__init__(means=means, weights=weights, biases=biases, axes=axes)
+
+    def forward(self, embedding: Tensor) -> tuple[Tensor, Tensor]:
+        """Familiarity falls with the distance from the chosen class's mean, measured two ways.
+
+        Along the axes it exposes a look-alike. With few classes there are few axes, and only the
+        plain distance exposes something altogether different.
+        """
+        logits = self.logits(embedding)
+        offset = embedding - self.means[logits.argmax(1)]
+        along_axes = ((offset @ self.axes).square().sum(1) + self.axes.shape[1]).sqrt()
+        return logits, -along_axes * offset.square().sum(1) ** 0.25
+
+    def logits(self, embedding: Tensor) -> Tensor:
+        return embedding @ self.weights.T + self.biases
+
+
+class RandomRidge(_Fitted):
+    """A linear map of random ReLU features."""
+
+    rough_temperature = 0.1
+    projection: Tensor
+    weights: Tensor
+
+    def __init__(self, projection: Tensor | None = None, weights: Tensor | None = None) -> None:
+        super().__init__(projection=projection, weights=weights)
+
+    def logits(self, embedding: Tensor) -> Tensor:
+        return (embedding @ self.projection).relu() @ self.weights

@@ -16,7 +16,7 @@ _DEFAULT_SIZE = 224
 
 
 class TimmBackbone(Backbone):
-    """Takes the maps from hooks: `forward_intermediates` returns copies that no gradient reaches."""
+    """Hooks take the maps: `forward_intermediates` gives copies that no gradient reaches."""
 
     def __init__(self, spec: BackboneSpec, model: Any) -> None:
         super().__init__(spec)

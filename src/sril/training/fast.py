@@ -13,8 +13,7 @@ from sril.training.step import Step
 
 StepFunction = Callable[..., Signals]
 _WARM_UP_STEPS = 3
-_compiled_by_structure: dict[str, Callable[..., Sequence[Tensor]]] = {}
-_signal_names: dict[str, list[str]] = {}
+_compiled_by_structure: dict[str, tuple[Callable[..., Sequence[Tensor]], list[str]]] = {}
 
 
 def compiled(step: Step, example: Sequence[Tensor]) -> StepFunction:
@@ -28,17 +27,19 @@ def compiled(step: Step, example: Sequence[Tensor]) -> StepFunction:
     if key not in _compiled_by_structure:
         from torch.fx.experimental.proxy_tensor import make_fx
 
+        names: list[str] = []
+
         def flat_step(*tensors: Tensor) -> list[Tensor]:
             named = dict(zip(state, tensors, strict=False))
             signals = functional_call(step, named, tensors[len(state) :])
-            _signal_names[key] = list(signals)
+            names.extend(signals)
             return list(signals.values())
 
         progress.note("Compiling the training step, which takes about a minute the first time.")
         rewrites = CPU_BATCH_NORM if step.execution.place.type == "cpu" else None
         graph = make_fx(flat_step, rewrites, tracing_mode="fake")(*state.values(), *example)
-        _compiled_by_structure[key] = torch.compile(graph, fullgraph=True, dynamic=False)
-    function, names = _compiled_by_structure[key], _signal_names[key]
+        _compiled_by_structure[key] = torch.compile(graph, fullgraph=True, dynamic=False), names
+    function, names = _compiled_by_structure[key]
     detached = [tensor.detach() for tensor in state.values()]
 
     @torch.no_grad()

@@ -115,7 +115,7 @@ class Trainer:
                 unread.clear()
 
     def _report(self, stage: Stage, steps: int) -> None:
-        if self.on_steps and stage.trains_backbone:
+        if self.on_steps and steps and stage.trains_backbone:
             self.on_steps(steps)
 
     def _fastest(self, stage: Stage, step: Step, example: tuple[Tensor, ...]) -> fast.StepFunction:

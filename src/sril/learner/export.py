@@ -1,0 +1,102 @@
+"""The model as one ONNX file, checked against PyTorch before it is kept."""
+
+import json
+import logging
+import warnings
+from copy import deepcopy
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from sril import __version__
+from sril.errors import SrilError, first_line
+from sril.files import replacing
+from sril.learner.model import Model
+from sril.learner.prediction import Decision
+from sril.networks.backbone import as_images
+from sril.training.randomness import generator
+
+OUTPUTS = ["probabilities", "unknown", "familiarity"]
+_TOLERANCE = 2e-3
+_LARGEST_FILE_BYTES = 2**31 - 2**24
+
+
+class _Shipped(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.encoder = model.method.encoder()
+        self.decision = Decision(model)
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.decision(self.encoder(as_images(pixels)))
+
+
+def export_onnx(model: Model, path: Path) -> None:
+    if path.suffix.lower() != ".onnx" or path.is_dir():
+        raise SrilError(f"the export must be a file that ends in .onnx, not {path}")
+    if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
+        raise SrilError("export needs the onnx extra: pip install onnx onnxruntime onnxscript")
+    shipped = deepcopy(_Shipped(model)).eval().requires_grad_(False)
+    if sum(tensor.nbytes for tensor in shipped.state_dict().values()) > _LARGEST_FILE_BYTES:
+        raise SrilError("this model is past the 2 GiB that one ONNX file can hold")
+    record = model.record
+    program = _trace(shipped, _probe(2, record.backbone.image_size))
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces, with the paths of this computer.
+    program.model.metadata_props.update(
+        classes=json.dumps(record.classes),
+        image_size=str(record.backbone.image_size),
+        mean=json.dumps(record.backbone.mean),
+        std=json.dumps(record.backbone.std),
+        unknown_below=json.dumps(record.calibration.unknown_below),
+        method=record.method,
+        sril_version=__version__,
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as partial:
+        partial.write_bytes(program.model_proto.SerializeToString())
+        _require_agreement(partial, shipped, _probe(5, record.backbone.image_size))
+
+
+def _trace(shipped: nn.Module, example: Tensor) -> "torch.onnx.ONNXProgram":
+    # The exporter's warnings are about its own internals.
+    log = logging.getLogger("torch.onnx")
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                shipped,
+                (example,),
+                input_names=["pixels"],
+                output_names=OUTPUTS,
+                dynamic_shapes=({0: "batch"},),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = first_line(error.__cause__ or error)
+        raise SrilError(f"PyTorch cannot export this backbone to ONNX: {cause}") from None
+    finally:
+        log.setLevel(level)
+    assert program is not None
+    return program
+
+
+def _probe(images: int, side: int) -> Tensor:
+    """Smooth random pictures, which a network tells apart better than noise."""
+    coarse = 255 * torch.rand(images, 3, 6, 6, generator=generator("export"))
+    smooth = nn.functional.interpolate(coarse, side, mode="bilinear")
+    return smooth.permute(0, 2, 3, 1).to(torch.uint8).contiguous()
+
+
+def _require_agreement(file: Path, shipped: nn.Module, pixels: Tensor) -> None:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(str(file), providers=["CPUExecutionProvider"])
+    theirs = session.run(OUTPUTS, {"pixels": pixels.numpy()})
+    for name, expected, found in zip(OUTPUTS, shipped(pixels), theirs, strict=True):
+        # `unknown` is `familiarity` against a constant, and could flip right at the threshold.
+        if name != "unknown" and not expected.allclose(torch.tensor(found), _TOLERANCE, _TOLERANCE):
+            raise SrilError(f"ONNX Runtime and PyTorch disagree on {name}; nothing was written")

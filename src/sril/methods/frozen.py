@@ -1,0 +1,136 @@
+"""What the closed-form methods share: a frozen backbone, and each photo's hash and embedding.
+
+Rows are kept in hash order and every update refits from all of them, so the model does not depend
+on the order in which photos arrived.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sril.data.images import KEY_BYTES, surviving
+from sril.methods.base import Method, MethodSettings, Task, Validation
+from sril.methods.near_duplicates import FOLDS, assign_folds
+from sril.networks.backbone import Backbone
+from sril.networks.classifiers import ROWS_AT_ONCE, Classifier
+from sril.networks.encoders import PooledLayers, UnitEmbedding
+
+_ENOUGH_TO_VALIDATE = 4000
+
+
+class FrozenSettings(MethodSettings):
+    backbone: str = "vit_small_patch14_dinov2.lvd142m"
+    features: Literal["final", "layers"] = "final"
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Some of the stored embeddings, which are read a slice at a time and never copied whole."""
+
+    stored: Tensor
+    rows: Tensor
+    labels: Tensor
+    folds: np.ndarray
+    classes: int
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def width(self) -> int:
+        return self.stored.shape[1]
+
+    def where(self, chosen: np.ndarray) -> "Samples":
+        picked = self.rows[chosen], self.labels[chosen], self.folds[chosen]
+        return Samples(self.stored, *picked, self.classes)
+
+    def embeddings(self, part: slice = slice(None)) -> Tensor:
+        return self.stored[self.rows[part]].float()
+
+    def class_means(self) -> Tensor:
+        sums = torch.zeros(self.classes, self.width)
+        for start in range(0, len(self), ROWS_AT_ONCE):
+            part = slice(start, start + ROWS_AT_ONCE)
+            sums.index_add_(0, self.labels[part], self.embeddings(part))
+        return sums / self.labels.bincount(minlength=self.classes)[:, None]
+
+
+class Frozen(Method):
+    """Subclasses write `new_classifier` and `fit`."""
+
+    settings: FrozenSettings
+    trains_weights = False
+    validated_by = "cross-validation that keeps near-duplicates together"
+    classifier_name: ClassVar[str]
+    embeddings: Tensor
+    labels: Tensor
+    keys: Tensor
+
+    def __init__(self, settings: FrozenSettings, backbone: Backbone) -> None:
+        super().__init__(settings, backbone)
+        self.backbone = backbone.requires_grad_(False)
+        self.register_buffer("embeddings", torch.zeros(0, 0, dtype=torch.float16))
+        self.register_buffer("labels", torch.zeros(0, dtype=torch.int64))
+        self.register_buffer("keys", torch.zeros(0, KEY_BYTES, dtype=torch.uint8))
+        self.classifier = self.new_classifier()
+
+    def new_classifier(self) -> Classifier:
+        """An unfitted classifier, for saved tensors to be put into."""
+        raise NotImplementedError
+
+    def fit(self, samples: Samples, seed: int) -> Classifier:
+        raise NotImplementedError
+
+    def learn(self, task: Task) -> Validation | None:
+        arrived = task.embed(self.encoder(), task.images, dtype=torch.float16)
+        keys = np.concatenate([self.keys.numpy(), task.images.keys])
+        order = torch.from_numpy(np.lexsort(keys.T[::-1]))
+        old_places, new_places = order.argsort().split([len(self.keys), len(arrived)])
+        merged = arrived.new_empty(len(order), arrived.shape[1])
+        merged[new_places] = arrived
+        merged[old_places] = self.embeddings.view(-1, arrived.shape[1])
+        del arrived
+        self.embeddings, self.keys = merged, torch.from_numpy(keys)[order]
+        self.labels = torch.cat([self.labels, torch.from_numpy(task.images.labels)])[order]
+        return self._refit_and_validate(task)
+
+    def forget(self, new_label_of: np.ndarray, photos: set[bytes], task: Task) -> Validation | None:
+        labels = new_label_of[self.labels.numpy()]
+        stays = surviving(self.keys.numpy(), labels, photos)
+        self.embeddings, self.keys = self.embeddings[stays], self.keys[stays]
+        self.labels = torch.from_numpy(labels[stays])
+        return self._refit_and_validate(task)
+
+    def encoder(self) -> nn.Module:
+        kind = PooledLayers if self.settings.features == "layers" else UnitEmbedding
+        return kind(self.backbone)
+
+    def classifiers(self) -> dict[str, Classifier]:
+        return {self.classifier_name: self.classifier}
+
+    @property
+    def stored_embeddings(self) -> int:
+        return len(self.labels)
+
+    @torch.no_grad()
+    def _refit_and_validate(self, task: Task) -> Validation | None:
+        # The last part of a row is the backbone's own embedding, which tells scenes apart best.
+        final = self.embeddings[:, -self.backbone.width :]
+        folds = assign_folds(final, self.labels.numpy(), self.keys.numpy())
+        rows = torch.arange(len(folds))
+        samples = Samples(self.embeddings, rows, self.labels, folds, task.classes)
+        self.classifier = self.fit(samples, task.seed)
+        parts: list[Validation] = []
+        for fold in range(FOLDS):
+            held = folds == fold
+            if held.any() and sum(len(part.labels) for part in parts) < _ENOUGH_TO_VALIDATE:
+                unbiased = self.fit(samples.where(~held), task.seed)
+                parts.append(
+                    Validation.of(
+                        unbiased, self.embeddings[held], self.keys[held], self.labels[held]
+                    )
+                )
+        return Validation(*map(torch.cat, zip(*parts, strict=True))) if parts else None

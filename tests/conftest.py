@@ -1,0 +1,36 @@
+import os
+import sys
+
+import pytest
+from support import write_photos
+
+from sril.cli import main
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _private_cache(tmp_path_factory):
+    os.environ["SRIL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def pets(tmp_path):
+    return write_photos(tmp_path / "pets", {"cat": 12, "dog": 12})
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `sril ...` in this process, and returns (exit code, stdout, stderr)."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["sril", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

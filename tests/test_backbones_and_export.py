@@ -1,0 +1,92 @@
+"""timm backbones from local files, and the ONNX file."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+from support import labelled, python, quick_learner
+
+import sril
+from sril.methods.registry import METHODS
+from sril.networks.catalogue import new_backbone
+
+DINO = "vit_small_patch14_dinov2"
+
+
+def weights_file(name, **options):
+    torch.manual_seed(0)
+    model = timm.create_model(name, **options).eval()
+    for parameter_name, parameter in model.named_parameters():
+        if parameter_name.endswith("gamma"):
+            parameter.data.uniform_(0.1, 0.5)
+    save_file(model.state_dict(), f"{name}.safetensors")
+    return f"{name}.safetensors", model
+
+
+def test_the_built_in_dinov2_is_timms():
+    file, reference = weights_file(DINO, img_size=56)
+    backbone, images = new_backbone(file, None, 56), torch.rand(2, 3, 56, 56)
+    expected = reference((images - backbone.mean) / backbone.std)
+    torch.testing.assert_close(backbone(images).embedding, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_default_backbone_predicts_without_slow_imports(pets):
+    learner = sril.Learner(backbone=weights_file(DINO, img_size=56)[0], image_size=56)
+    learner.learn(pets)
+    learner.save("model")
+    code = (
+        "import sys, sril; print(sril.load('model').predict('pets/dog/0-0.png')[0].label, "
+        "{'timm', 'sklearn', 'scipy', 'torchvision', 'torch._dynamo'} & set(sys.modules))"
+    )
+    assert python(code).stdout == "dog set()\n"
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_convnext", "test_efficientnet"])
+def test_sril_fine_tunes_timm_backbones_with_its_mask(name):
+    file = Path(weights_file(name)[0]).rename("weights.safetensors")
+    learner = sril.Learner("sril", name, weights=file, image_size=64, epochs=2, batch_size=8)
+    learner.learn(*labelled({"a": 8, "b": 8}))
+    learner.save("model")
+    file.unlink()
+    learner = sril.load("model")
+    learner.learn(*labelled({"c": 8}))
+    signals = learner.info()["history"][-1]["stages"][0]["means"]
+    assert 0 < signals["mask_on"] < 1 and signals["distillation"] > 0
+
+
+def test_weights_of_another_architecture_are_a_clear_error():
+    with pytest.raises(sril.SrilError, match="cannot load test_vit from"):
+        sril.Learner(backbone="test_vit", weights=weights_file("test_resnet")[0])
+
+
+@pytest.mark.parametrize("method", [name for name in METHODS if name not in ("finetune", "joint")])
+def test_the_onnx_file_is_the_model(method):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    learner = quick_learner(method, precision="float32")
+    learner.learn(*labelled({"猫": 30, "dog": 30, "ant": 30}))
+    learner.export("model.onnx")
+    session = onnxruntime.InferenceSession("model.onnx")
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == learner.classes
+    for pixels in (labelled({"dog": 3, "stranger": 4}, draw=1)[0], labelled({"ant": 1})[0]):
+        probabilities, unknown, _ = session.run(None, {"pixels": pixels})
+        expected = learner.predict(pixels)
+        scores = [[dict(p.top)[name] for name in learner.classes] for p in expected]
+        np.testing.assert_allclose(probabilities, scores, atol=2e-3)
+        assert unknown.tolist() == [p.unknown for p in expected]
+    assert sril.__path__[0].encode() not in Path("model.onnx").read_bytes()
+
+
+def test_the_documented_script_needs_no_torch(pets):
+    pytest.importorskip("onnxruntime")
+    learner = quick_learner()
+    learner.learn(pets)
+    learner.export("shop.onnx")
+    page = (Path(__file__).parents[1] / "docs/export.md").read_text()
+    script = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    result = python(script + "assert 'torch' not in sys.modules", "pets/dog/0-1.png")
+    assert result.returncode == 0 and result.stdout.startswith("dog")

@@ -1,0 +1,137 @@
+"""The loop and its fast paths, against eager float32 and PyTorch's own SGD."""
+
+from copy import deepcopy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import labelled, quick_learner, same_tensors, tensors
+
+import sril
+from sril.data.images import ImageSet
+from sril.networks.backbone import as_images
+from sril.networks.catalogue import new_backbone
+from sril.networks.heads import LinearHead, Network
+from sril.training import execution, fast, feed
+from sril.training.augment import NOISE_PER_IMAGE, Augmentation
+from sril.training.execution import Execution
+from sril.training.loop import Trainer
+from sril.training.stage import Objective, Optimiser, Schedule, Stage
+
+REFERENCE = Execution(device="cpu", precision="float32", compile=False)
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def small_stage():
+    torch.manual_seed(0)
+    network = Network(new_backbone("resnet8", None, 16), LinearHead(64))
+    network.head.grow(2)
+    images = ImageSet.of(labelled({"a": 9, "b": 8})[0], np.repeat([0, 1], [9, 8]))
+    optimiser = Optimiser(weight_decay=0.01, clamp=0.05)
+    return Stage("main", Objective(network), images, Schedule(2, 8, 0.1), optimiser, Augmentation())
+
+
+def test_the_update_is_pytorchs_sgd(monkeypatch):
+    monkeypatch.setattr("sril.training.loop.derive_seed", lambda *_: 7)
+    stage = small_stage()
+    network = deepcopy(stage.objective.network)
+    sgd = torch.optim.SGD(network.parameters(), 0.1, momentum=0.9, weight_decay=0.01)
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(sgd, stage.steps)
+    for pixels, labels, noise, _ in feed.Feed(stage, REFERENCE.place, 7).batches(0):
+        sgd.zero_grad()
+        logits = network(stage.augmentation(pixels, noise)).logits[:, :2]
+        torch.nn.functional.cross_entropy(logits, labels).backward()
+        torch.nn.utils.clip_grad_value_(network.parameters(), 0.05)
+        sgd.step()
+        cosine.step()
+    Trainer(REFERENCE).train(stage, task=0, seed=0)
+    torch.testing.assert_close(
+        stage.objective.network.state_dict(), network.state_dict(), atol=1e-3, rtol=1e-3
+    )
+
+
+def test_stepped_decay():
+    assert Schedule(1, 1, 1.0, "steps").rates(4).tolist() == pytest.approx([1, 1, 0.1, 0.01])
+
+
+def test_an_epoch_shows_every_image_in_full_batches(monkeypatch):
+    stage = small_stage()
+    resident = list(feed.Feed(stage, REFERENCE.place, 1).batches(0))
+    epoch = torch.cat([pixels for pixels, *_ in resident[:3]])
+    assert len(epoch) == 24 and len(epoch[:17].unique(dim=0)) == 17
+    monkeypatch.setattr(feed, "_RESIDENT_BYTES_ON_HOST", 0)
+    torch.testing.assert_close(list(feed.Feed(stage, REFERENCE.place, 1).batches(4)), resident[4:])
+
+
+def test_augmentation_crops_flips_and_brightens():
+    pixels = torch.randint(0, 200, (1, 32, 32, 3), dtype=torch.uint8)
+    image = as_images(pixels)
+    left_top_mirrored_bright = torch.tensor([[0.0, 0, 0, 0, 0, 1]])
+    expected = torch.nn.functional.pad(image, (4, 0, 4, 0))[..., :32, :32].flip(3) * (1 + 63 / 255)
+    torch.testing.assert_close(Augmentation()(pixels, left_top_mirrored_bright), expected)
+    whole = torch.tensor([[0.3, 0.9, 1, 0.5, 0.9, 0.5]])
+    torch.testing.assert_close(Augmentation("resize")(pixels, whole), image)
+    plain = Augmentation("none", flip=False, brightness=0)
+    torch.testing.assert_close(plain(pixels, torch.rand(1, NOISE_PER_IMAGE)), image)
+
+
+def three_tasks(**path):
+    learner = quick_learner("sril", epochs=1, lambda_th=0, holdout=0, distillation="gfd", **path)
+    for names in ("ab", "c", "de"):
+        learner.learn(*labelled(dict.fromkeys(names, 8)))
+    stages = [event["stages"][0]["means"] for event in learner.info()["history"]]
+    return {k: v for k, v in tensors(learner).items() if ".network." in k}, stages
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_the_compiled_step_matches_eager_and_serves_every_later_task(device):
+    if Execution.choose(device).compile is False:
+        pytest.skip("needs a compiler")
+    fast._compiled_by_structure.clear()
+    weights, signals = three_tasks(precision="float32", compile=True, device=device)
+    expected_weights, expected_signals = three_tasks(precision="float32", compile=False)
+    torch.testing.assert_close(weights, expected_weights, atol=0.02, rtol=0.02)
+    assert signals == [pytest.approx(task, abs=0.02) for task in expected_signals]
+    assert len(fast._compiled_by_structure) == 2, "one for the first task, one for all the rest"
+
+
+def test_bfloat16_follows_float32():
+    _, signals = three_tasks(precision="bfloat16")
+    _, expected = three_tasks(precision="float32")
+    assert [task["loss"] for task in signals] == pytest.approx(
+        [t["loss"] for t in expected], rel=0.1
+    )
+
+
+def test_short_jobs_and_machines_without_a_compiler_run_eagerly(monkeypatch):
+    assert not Execution.choose("cpu").compiles(steps=100)
+    monkeypatch.setattr(execution.shutil, "which", lambda _: None)
+    assert not Execution.choose("cpu").compiles(steps=10**6)
+    with pytest.raises(sril.SrilError, match="no compiler"):
+        Execution.choose("cpu", compile=True)
+
+
+def test_a_first_task_is_reused_only_when_everything_matches(tmp_path):
+    trainer, stage, again = Trainer(REFERENCE, first_tasks=tmp_path), small_stage(), small_stage()
+    assert not trainer.train(stage, task=0, seed=1)["reused"]
+    assert trainer.train(again, task=0, seed=1)["reused"]
+    assert same_tensors(stage.objective.state_dict(), again.objective.state_dict())
+    assert not trainer.train(small_stage(), task=0, seed=2)["reused"]
+    for change in (
+        {"images": stage.images[1:]},
+        {"schedule": Schedule(2, 8, 0.2)},
+        {"optimiser": Optimiser()},
+        {"augmentation": Augmentation(flip=False)},
+    ):
+        assert not trainer.train(replace(small_stage(), **change), task=0, seed=1)["reused"]
+
+
+def test_a_diverging_update_is_stopped_and_undone(monkeypatch):
+    learner = quick_learner("replay")
+    learner.learn(*labelled({"a": 8, "b": 8}))
+    before = tensors(learner)
+    monkeypatch.setattr(Schedule, "rates", lambda _, steps: torch.full((steps,), 1e30))
+    with pytest.raises(sril.SrilError, match="stopped being finite"):
+        learner.learn(*labelled({"c": 8}))
+    assert learner.classes == ["a", "b"] and same_tensors(before, tensors(learner))
