@@ -1,6 +1,6 @@
 """The script one would write without sril: timm, a DataLoader, and a scikit-learn head.
 
-    python benchmarks/plain_timm.py learn|predict PHOTOS HEAD.npz
+python benchmarks/plain_timm.py learn|predict PHOTOS HEAD.npz
 """
 
 import sys

@@ -185,7 +185,7 @@ def test_every_unusable_photo_is_named_before_learning(pets, tmp_path):
     assert learner.classes == []
     assert len(learner.learn(pets, skip_bad=True).skipped) == 3
     assert learner.info()["photos_per_class"] == {"cat": 11, "dog": 12}
-    relabelled = write_photos(tmp_path / "later", {"dog": 2})
+    relabelled = write_photos(tmp_path / "later", {"dog": 12})
     (relabelled / "dog").rename(relabelled / "wolf")
     with pytest.raises(sril.SrilError, match="was taught as 'dog'"):
         learner.learn(relabelled)

@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from sril.errors import SrilError
+from sril.version import __version__
 
 if TYPE_CHECKING:
     from sril.experiments.runner import run
     from sril.learner.learner import Learner, load
 
-__version__ = "0.1.0"
 __all__ = ["Learner", "SrilError", "__version__", "load", "run"]
 
 # Imported on first use, so that `sril --help` does not wait for torch.

@@ -26,7 +26,7 @@ class Settings(BaseModel):
             reason = problem["msg"].removeprefix("Value error, ")
             if not problem["loc"]:
                 raise SrilError(reason) from None
-            key = problem["loc"][0]
+            key = str(problem["loc"][0])
             if problem["type"] == "missing":
                 raise SrilError(f"{kind} {key!r} is missing") from None
-            raise SrilError(f"{kind} {key} = {values[str(key)]!r}: {reason}") from None
+            raise SrilError(f"{kind} {key} = {values[key]!r}: {reason}") from None

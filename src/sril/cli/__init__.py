@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from sril import __version__
 from sril.cli import experiments, photos, upkeep
 from sril.errors import SrilError, printable
+from sril.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (

@@ -82,7 +82,7 @@ def _require_same_settings(learner: "Learner", given: dict[str, Any], model: Pat
     own = {key: value for key, value in given.items() if key not in ("method", "seed")}
     held = {**facts["settings"], **facts}
     # Checked first, since another method's settings would be reported as unknown.
-    asked = {key: given[key] for key in ("method", "seed") if key in given}
+    asked: dict[str, Any] = {key: given[key] for key in ("method", "seed") if key in given}
     if asked.get("method", facts["method"]) == facts["method"]:
         parsed = resolve_settings(facts["method"], {**facts["settings"], **own})
         asked |= {key: getattr(parsed, key) for key in own}

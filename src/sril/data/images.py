@@ -39,7 +39,7 @@ class Spool:
     def __init__(self, side: int) -> None:
         self._shape = (side, side, 3)
         self._file = SpooledTemporaryFile(  # noqa: SIM115 (lives as long as the spool)
-            _SPOOL_BYTES_IN_MEMORY, dir=cache_folder("scratch")
+            _SPOOL_BYTES_IN_MEMORY, dir=str(cache_folder("scratch"))
         )
 
     def append(self, image: np.ndarray) -> None:

@@ -72,8 +72,9 @@ def _rows(path: Path) -> list[Row]:
     except csv.Error as error:
         raise SrilError(f"{path} is not a valid CSV file: {error}") from None
     for line, cells in rows:
+        swallowed = [cell.partition("\n")[2].replace("\n", delimiter) for cell in cells]
         if any(
-            is_photo(part.strip()) for c in cells if "\n" in c for part in c.split(delimiter)[1:]
+            is_photo(part.strip()) for rest in swallowed if rest for part in rest.split(delimiter)
         ):
             raise SrilError(f"{path}, line {line} or above: a quote is never closed")
     return [row for row in rows if row[1]]

@@ -51,7 +51,7 @@ def labelled(source: Any, labels: Any, split: Split, known_classes: Collection[s
 
 def unlabelled(source: Any) -> Photos:
     """From a path, a PIL image or an array, or from several. A folder gives all its photos."""
-    shape = getattr(source, "shape", ())
+    shape: tuple[int, ...] = getattr(source, "shape", ())
     is_one_array = len(shape) == 2 or (len(shape) == 3 and bool({shape[0], shape[2]} & {1, 3, 4}))
     if is_one_array or isinstance(source, str | PathLike | Image.Image):
         source = [source]

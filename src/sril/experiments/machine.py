@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from sril import __version__
 from sril.training.execution import Execution
+from sril.version import __version__
 
 
 def hardware(execution: Execution) -> dict[str, Any]:

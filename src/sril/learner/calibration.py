@@ -15,7 +15,7 @@ _BINS = 15
 
 
 class Calibration(Settings):
-    temperature: float = Field(1.0, gt=0)
+    temperature: float = Field(default=1.0, gt=0)
     unknown_below: float | None = None
     photos: int = 0
     """How many unfitted photos it rests on. With 0, scores are rough and nothing is unknown."""

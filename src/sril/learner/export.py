@@ -10,13 +10,13 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from sril import __version__
 from sril.errors import SrilError, first_line
 from sril.files import replacing
 from sril.learner.model import Model
 from sril.learner.prediction import Decision
 from sril.networks.backbone import as_images
 from sril.training.randomness import generator
+from sril.version import __version__
 
 OUTPUTS = ["probabilities", "unknown", "familiarity"]
 _TOLERANCE = 2e-3

@@ -18,10 +18,11 @@ from filelock import FileLock, Timeout
 from safetensors.torch import load, save
 from torch import Tensor
 
-from sril import __version__, progress
+from sril import progress
 from sril.errors import SrilError, first_line
 from sril.files import PARTIAL_SUFFIX, write_bytes, write_json
 from sril.learner.state import Record, State
+from sril.version import __version__
 
 FORMAT = "sril-model"
 FORMAT_VERSION = 1
@@ -101,7 +102,7 @@ def read_states(folder: Path, with_undo: bool) -> tuple[list[State], str]:
     states = []
     try:
         for entry in index["states"][: None if with_undo else 1]:
-            tensors = {}
+            tensors: dict[str, Tensor] = {}
             for name in entry["files"]:
                 if name not in loaded:
                     loaded[name] = _read_tensors(folder, name)

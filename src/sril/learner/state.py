@@ -30,15 +30,16 @@ def tensors_of(module: nn.Module) -> dict[str, Tensor]:
 
 
 def put_tensors(module: nn.Module, tensors: dict[str, Tensor]) -> None:
-    """Like `load_state_dict`, but a tensor's length may differ: memories and heads grow."""
+    """Like `load_state_dict`, but sizes may differ: memories, heads and classifiers grow."""
     expected = module.state_dict(keep_vars=True)
     if differing := sorted(expected.keys() ^ tensors.keys()):
         raise ValueError(f"tensor {differing[0]} is missing or unexpected")
     for name, old in expected.items():
         new = tensors[name]
-        if new.dtype != old.dtype or (old.numel() and new.shape[1:] != old.shape[1:]):
+        is_weight = isinstance(old, nn.Parameter)
+        if new.dtype != old.dtype or (is_weight and new.shape[1:] != old.shape[1:]):
             raise ValueError(f"tensor {name} has the wrong type or shape")
-        if isinstance(old, nn.Parameter):
+        if is_weight:
             new = nn.Parameter(new, old.requires_grad)
         owner, _, attribute = name.rpartition(".")
         setattr(module.get_submodule(owner), attribute, new)

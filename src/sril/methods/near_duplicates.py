@@ -12,8 +12,9 @@ from sril.networks.backbone import unit
 FOLDS = 5
 ALWAYS_FITTED = -1
 _MOST_CLUSTERED = 1000
-_SAME_SHOT = 0.2
-"""Photos closer than this share of the typical distance between photos are never parted."""
+# Photos are one shot if they are closer than either share of the typical distance between photos.
+_SHARE_OF_ALL = 0.1
+_SHARE_OF_CLASS = 0.3
 
 
 def typical_distance(embeddings: Tensor) -> float:
@@ -33,9 +34,8 @@ def similar_groups(embeddings: Tensor, typical: float, group_size: int) -> list[
     sample = unit(embeddings[:_MOST_CLUSTERED].float())
     groups = np.zeros(len(sample), np.int64)
     if len(sample) > 1:
-        groups = (
-            fcluster(linkage(torch.pdist(sample).numpy()), _SAME_SHOT * typical, "distance") - 1
-        )
+        same_shot = max(_SHARE_OF_ALL * typical, _SHARE_OF_CLASS * typical_distance(sample))
+        groups = fcluster(linkage(torch.pdist(sample).numpy()), same_shot, "distance") - 1
     shots, wanted = int(groups.max()) + 1, max(FOLDS, len(sample) // group_size)
     if shots > wanted:
         sums = torch.zeros(shots, sample.shape[1]).index_add_(

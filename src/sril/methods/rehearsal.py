@@ -59,6 +59,7 @@ class RehearsalSettings(MethodSettings):
         "batch_size": 32,
         "lr": 0.02,
         "weight_decay": 1e-4,
+        "decay": "cosine",
         "crop": "resize",
         "head_scale": 8.0,
     }

@@ -1,6 +1,6 @@
 """The reference points: the classification loss alone, with no, some or all old images."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from sril.methods.base import Task
 from sril.methods.rehearsal import UNLIMITED, Rehearsal, RehearsalSettings
@@ -12,7 +12,7 @@ class ReplaySettings(RehearsalSettings):
 
 
 class Replay(Rehearsal):
-    Settings = ReplaySettings
+    Settings: ClassVar[type[ReplaySettings]] = ReplaySettings
     summary = "Train on the new images plus a herded memory."
 
     def train_task(self, task: Task) -> None:

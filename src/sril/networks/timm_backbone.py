@@ -66,12 +66,12 @@ def pretrained_model(
     if architecture not in timm.list_models():
         raise unknown("backbone", name, timm.list_models())
     try:
-        config = timm.get_pretrained_cfg(name)
+        config: Any = timm.get_pretrained_cfg(name)
     except RuntimeError:
         raise unknown("backbone", name, timm.list_pretrained(f"{architecture}.*")) from None
     size = image_size or min(config.input_size[-1], _DEFAULT_SIZE)
-    overlay = {"file": str(file), "custom_load": False} if file else None
     try:
+        overlay = _strictly_from(file, config.classifier) if file else None
         model = _create(name, size, pretrained=True, pretrained_cfg_overlay=overlay)
     except Exception as error:  # The hub client, the file readers and timm each raise their own.
         source = f"from {file}" if file else "from the model hub (offline, give --weights FILE)"
@@ -80,6 +80,16 @@ def pretrained_model(
         architecture=architecture, image_size=size, mean=config.mean, std=config.std
     )
     return spec, model
+
+
+def _strictly_from(file: Path, heads: str | tuple[str, ...] | None) -> dict[str, Any]:
+    """Left to drop the head itself, timm would load any file at all and keep random weights."""
+    head_prefixes = tuple(
+        f"{head}." for head in ([heads] if isinstance(heads, str) else heads or ())
+    )
+    state = timm.models.load_state_dict(str(file), weights_only=True)
+    body = {name: value for name, value in state.items() if not name.startswith(head_prefixes)}
+    return {"state_dict": body, "num_classes": 0, "label_offset": 0, "custom_load": False}
 
 
 def _name_and_file(name: str, weights: str | None) -> tuple[str, Path | None]:
@@ -106,6 +116,6 @@ def _name_and_file(name: str, weights: str | None) -> tuple[str, Path | None]:
 
 def _create(name: str, size: int, **options: Any) -> nn.Module:
     # Models with position embeddings are built for one size, and the others refuse the option.
-    if timm.get_pretrained_cfg(name).fixed_input_size:
+    if timm.get_pretrained_cfg_value(name, "fixed_input_size"):
         options["img_size"] = size
     return timm.create_model(name, num_classes=0, **options)

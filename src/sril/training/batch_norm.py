@@ -91,7 +91,7 @@ def _backward(
     return to_input, to_weight * count, to_bias * count
 
 
-CPU_BATCH_NORM = {
+CPU_BATCH_NORM: dict[Any, Any] = {
     aten.native_batch_norm.default: _forward,
     aten.native_batch_norm_backward.default: _backward,
 }

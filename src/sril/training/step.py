@@ -1,7 +1,5 @@
 """One whole training step, from raw pixels to updated weights."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
@@ -27,7 +25,7 @@ class Step(nn.Module):
 
     def forward(self, pixels: Tensor, labels: Tensor, noise: Tensor, lr: Tensor) -> Signals:
         parameters = dict(self.objective.named_parameters())
-        weights = [parameters[name] for name in self.trained_names]
+        weights: list[Tensor] = [parameters[name] for name in self.trained_names]
         batch = Batch(self.augmentation(pixels, noise), labels)
         with torch.enable_grad():
             with self.execution.autocast():
@@ -39,7 +37,7 @@ class Step(nn.Module):
             self._update(weights, gradients, lr)
         return signals
 
-    def _update(self, weights: list[Tensor], gradients: Sequence[Tensor], lr: Tensor) -> None:
+    def _update(self, weights: list[Tensor], gradients: tuple[Tensor, ...], lr: Tensor) -> None:
         """SGD over all tensors at once: a launch for each would dominate a small network's step."""
         sgd, momenta = self.optimiser, list(self.momenta)
         clamped = torch._foreach_clamp_max(
