@@ -88,12 +88,23 @@ def three_tasks(**path):
 def test_the_compiled_step_matches_eager_and_serves_every_later_task(device):
     if Execution.choose(device).compile is False:
         pytest.skip("needs a compiler")
-    fast._compiled_by_structure.clear()
+    fast._programs_by_structure.clear()
     weights, signals = three_tasks(precision="float32", compile=True, device=device)
     expected_weights, expected_signals = three_tasks(precision="float32", compile=False)
     torch.testing.assert_close(weights, expected_weights, atol=0.02, rtol=0.02)
     assert signals == [pytest.approx(task, abs=0.02) for task in expected_signals]
-    assert len(fast._compiled_by_structure) == 2, "one for the first task, one for all the rest"
+    first_task, every_later_task = fast._programs_by_structure.values()
+    assert first_task and every_later_task
+
+
+def test_a_step_that_does_not_compile_runs_eagerly(monkeypatch, capsys):
+    monkeypatch.setattr(fast, "_programs_by_structure", {})
+    monkeypatch.setattr(fast, "_compile", lambda *_: 1 / 0)
+    stage, eager = small_stage(), small_stage()
+    Trainer(REFERENCE.model_copy(update={"compile": True})).train(stage, task=0, seed=1)
+    Trainer(REFERENCE).train(eager, task=0, seed=1)
+    assert same_tensors(stage.objective.state_dict(), eager.objective.state_dict())
+    assert "runs eagerly" in capsys.readouterr().err
 
 
 def test_bfloat16_follows_float32():

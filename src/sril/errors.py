@@ -19,7 +19,7 @@ class SrilError(Exception):
 def unknown(kind: str, name: str, known: Iterable[str]) -> SrilError:
     """The error for a name that does not exist, with the nearest ones that do."""
     by_folded = {option.casefold(): option for option in sorted(known)}
-    close = get_close_matches(name.casefold(), by_folded, n=3)
+    close = get_close_matches(str(name).casefold(), by_folded, n=3)
     if close:
         hint = "did you mean " + " or ".join(repr(by_folded[match]) for match in close) + "?"
     else:

@@ -9,7 +9,12 @@ from sril.cli import experiments, photos, upkeep
 from sril.errors import SrilError, printable
 from sril.version import __version__
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 for command in (
     experiments.run,
     photos.learn,

@@ -1,6 +1,7 @@
 """`sril learn`, `sril predict` and `sril evaluate`."""
 
 import csv
+import os
 import sys
 from contextlib import nullcontext
 from dataclasses import asdict
@@ -109,6 +110,8 @@ def predict(
         raise SrilError("choose one of --json and --csv")
     from sril import progress
 
+    if sys.stdout.isatty():  # The results scrolling by are the progress.
+        os.environ["SRIL_QUIET"] = "1"
     learner = _open_to_read(model, device)
     top = (5 if as_json else 1) if top is None else top
     predictions = learner.predict_each(paths, top)

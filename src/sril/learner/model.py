@@ -31,6 +31,8 @@ def resolve_settings(
     kind = method_named(method).Settings
     backbone = given.get("backbone", kind.model_fields["backbone"].default)
     defaults = dict(kind.pretrained_defaults) if is_pretrained(str(backbone)) else {}
+    if "epochs" in given:  # Asking for a number of epochs means the first task too.
+        defaults.pop("first_epochs", None)
     if benchmark:
         defaults |= kind.benchmark_defaults
     return kind.parse({**defaults, **given}, f"{method} setting")
@@ -62,8 +64,8 @@ class Model(nn.Module):
     def new(cls, method: str, settings: MethodSettings, seed: int) -> "Model":
         with seeded(seed, "network"):
             backbone = new_backbone(settings.backbone, settings.weights, settings.image_size)
-            values = settings.model_dump()
-            record = Record(method=method, settings=values, backbone=backbone.spec, seed=seed)
+            values = {"method": method, "settings": settings.model_dump(), "seed": seed}
+            record = Record.parse({**values, "backbone": backbone.spec})
             return cls(record, backbone)
 
     @classmethod

@@ -7,9 +7,11 @@ import numpy as np
 
 from sril.data.images import rows_by_class
 from sril.errors import SrilError, count
+from sril.learner.calibration import FEWEST_PHOTOS
 
 UNMEASURED = -1
 _LOSSES_SHOWN = 5
+_UNCALIBRATED = "Scores are rough, and nothing is flagged unknown."
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Verdict:
         if not self.measured_by:
             return [
                 "Accuracy is not measured: there are too few distinct photos a class to set any "
-                "aside, or the method keeps none. Scores are rough, and nothing is flagged unknown."
+                "aside, or the method keeps none. " + _UNCALIBRATED
             ]
         lines = [f"Measured by {self.measured_by}, on {count(self.measured_photos, 'photo')}:"]
         if self.added_classes:
@@ -72,6 +74,8 @@ class Verdict:
             lines.append(
                 f"  too few distinct photos to measure {count(len(names), 'class')}: {shown}"
             )
+        if self.measured_photos < FEWEST_PHOTOS:
+            lines.append("That is too few to calibrate on. " + _UNCALIBRATED)
         return lines
 
     def __str__(self) -> str:

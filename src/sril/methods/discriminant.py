@@ -6,8 +6,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from sril.methods.frozen import Frozen, FrozenSettings, Samples
+from sril.methods.frozen import Frozen, FrozenSettings
 from sril.methods.ridge import Gram
+from sril.methods.samples import Samples
 from sril.networks.classifiers import Classifier, Discriminant
 
 _LEAST_SHRINKAGE = 0.01

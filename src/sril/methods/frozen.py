@@ -4,7 +4,6 @@ Rows are kept in hash order and every update refits from all of them, so the mod
 on the order in which photos arrived.
 """
 
-from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -14,8 +13,9 @@ from torch import Tensor, nn
 from sril.data.images import KEY_BYTES, surviving
 from sril.methods.base import Method, MethodSettings, Task, Validation
 from sril.methods.near_duplicates import FOLDS, assign_folds
+from sril.methods.samples import Samples
 from sril.networks.backbone import Backbone
-from sril.networks.classifiers import ROWS_AT_ONCE, Classifier
+from sril.networks.classifiers import Classifier
 from sril.networks.encoders import PooledLayers, UnitEmbedding
 
 _ENOUGH_TO_VALIDATE = 4000
@@ -24,38 +24,6 @@ _ENOUGH_TO_VALIDATE = 4000
 class FrozenSettings(MethodSettings):
     backbone: str = "vit_small_patch14_dinov2.lvd142m"
     features: Literal["final", "layers"] = "final"
-
-
-@dataclass(frozen=True)
-class Samples:
-    """Some of the stored embeddings, which are read a slice at a time and never copied whole."""
-
-    stored: Tensor
-    rows: Tensor
-    labels: Tensor
-    folds: np.ndarray
-    classes: int
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    @property
-    def width(self) -> int:
-        return self.stored.shape[1]
-
-    def where(self, chosen: np.ndarray) -> "Samples":
-        picked = self.rows[chosen], self.labels[chosen], self.folds[chosen]
-        return Samples(self.stored, *picked, self.classes)
-
-    def embeddings(self, part: slice = slice(None)) -> Tensor:
-        return self.stored[self.rows[part]].float()
-
-    def class_means(self) -> Tensor:
-        sums = torch.zeros(self.classes, self.width)
-        for start in range(0, len(self), ROWS_AT_ONCE):
-            part = slice(start, start + ROWS_AT_ONCE)
-            sums.index_add_(0, self.labels[part], self.embeddings(part))
-        return sums / self.labels.bincount(minlength=self.classes)[:, None]
 
 
 class Frozen(Method):

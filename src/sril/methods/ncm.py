@@ -1,6 +1,7 @@
 """Nearest class mean on frozen features: SimpleCIL (Zhou et al., IJCV 2024)."""
 
-from sril.methods.frozen import Frozen, FrozenSettings, Samples
+from sril.methods.frozen import Frozen, FrozenSettings
+from sril.methods.samples import Samples
 from sril.networks.classifiers import Classifier, NearestMean
 
 

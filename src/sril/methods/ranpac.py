@@ -5,8 +5,9 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from sril.methods.frozen import Frozen, FrozenSettings, Samples
+from sril.methods.frozen import Frozen, FrozenSettings
 from sril.methods.ridge import Gram
+from sril.methods.samples import Samples
 from sril.networks.classifiers import Classifier, RandomRidge
 from sril.training.randomness import generator
 

@@ -18,7 +18,7 @@ from sril.networks.classifiers import Classifier, NearestMean, TrainedHead
 from sril.networks.encoders import FinalEmbedding
 from sril.networks.heads import Head, LinearHead, LocalSimilarityHead, Network
 from sril.training.augment import Augmentation, Crop
-from sril.training.stage import Decay, Objective, Optimiser, Schedule, Stage
+from sril.training.stage import Decay, Objective, Optimiser, Schedule, Stage, suitable_lr_scale
 
 UNLIMITED = sys.maxsize
 _LARGEST_HELD_OUT_SHARE = 0.2
@@ -31,7 +31,8 @@ class RehearsalSettings(MethodSettings):
     first_epochs: int | None = Field(None, ge=1)
     batch_size: int = Field(128, ge=2, le=2**16)
     lr: float = Field(0.1, gt=0)
-    backbone_lr_scale: float = Field(1.0, ge=0)
+    backbone_lr_scale: float | None = Field(1.0, ge=0)
+    """None suits it to the size of the backbone's weights."""
     decay: Decay = "cosine"
     momentum: float = Field(0.9, ge=0, lt=1)
     weight_decay: float = Field(5e-4, ge=0)
@@ -55,12 +56,12 @@ class RehearsalSettings(MethodSettings):
 
     benchmark_defaults: ClassVar[dict[str, Any]] = {"holdout": 0}
     pretrained_defaults: ClassVar[dict[str, Any]] = {
-        "epochs": 8,
+        "first_epochs": 8,
+        "epochs": 4,
         "batch_size": 32,
-        "lr": 0.02,
+        "backbone_lr_scale": None,
         "weight_decay": 1e-4,
         "decay": "cosine",
-        "crop": "resize",
         "head_scale": 8.0,
     }
 
@@ -121,9 +122,10 @@ class Rehearsal(Method):
     def stage(self, name: str, objective: Objective, images: ImageSet, schedule: Schedule) -> Stage:
         """A stage with this method's optimiser and augmentation."""
         chosen = self.settings
-        optimiser = Optimiser(
-            chosen.momentum, chosen.weight_decay, chosen.gradient_clamp, chosen.backbone_lr_scale
-        )
+        scale = chosen.backbone_lr_scale
+        if scale is None:
+            scale = suitable_lr_scale(self.network.backbone)
+        optimiser = Optimiser(chosen.momentum, chosen.weight_decay, chosen.gradient_clamp, scale)
         augmentation = Augmentation(chosen.crop, chosen.flip, chosen.brightness)
         return Stage(name, objective, images, schedule, optimiser, augmentation)
 

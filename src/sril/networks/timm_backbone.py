@@ -76,6 +76,7 @@ def pretrained_model(
     except Exception as error:  # The hub client, the file readers and timm each raise their own.
         source = f"from {file}" if file else "from the model hub (offline, give --weights FILE)"
         raise SrilError(f"cannot load {name} {source}: {first_line(error)[:200]}") from None
+    model.pretrained_cfg.pop("state_dict", None)  # A second copy of the weights.
     spec = BackboneSpec(
         architecture=architecture, image_size=size, mean=config.mean, std=config.std
     )
@@ -114,7 +115,7 @@ def _name_and_file(name: str, weights: str | None) -> tuple[str, Path | None]:
         ) from None
 
 
-def _create(name: str, size: int, **options: Any) -> nn.Module:
+def _create(name: str, size: int, **options: Any) -> Any:
     # Models with position embeddings are built for one size, and the others refuse the option.
     if timm.get_pretrained_cfg_value(name, "fixed_input_size"):
         options["img_size"] = size

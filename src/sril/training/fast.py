@@ -1,52 +1,75 @@
 """The fast paths for a step: compiled by Inductor, and captured as a CUDA graph."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.func import functional_call
 
 from sril import progress
+from sril.errors import first_line
 from sril.training.batch_norm import CPU_BATCH_NORM
 from sril.training.stage import Signals
 from sril.training.step import Step
 
 StepFunction = Callable[..., Signals]
 _WARM_UP_STEPS = 3
-_compiled_by_structure: dict[str, tuple[Callable[..., Sequence[Tensor]], list[str]]] = {}
+
+
+class _Program(NamedTuple):
+    function: Callable[..., Sequence[Tensor]]
+    """Takes a step's tensors, then a batch."""
+    signal_names: list[str]
+
+
+_programs_by_structure: dict[str, _Program | None] = {}
 
 
 def compiled(step: Step, example: Sequence[Tensor]) -> StepFunction:
-    """`step` as one compiled graph, whose weights are inputs so that later tasks reuse it.
-
-    Compiling the network alone would cut its maps off from the loss, and methods that take
-    gradients inside the loss need them. So forward, backward and update are traced together.
-    """
-    state = step.tensors()
+    """`step` as one compiled graph, whose weights are inputs so that later tasks reuse it."""
     key = step.structure() + repr([tensor.shape for tensor in example])
-    if key not in _compiled_by_structure:
-        from torch.fx.experimental.proxy_tensor import make_fx
-
-        names: list[str] = []
-
-        def flat_step(*tensors: Tensor) -> list[Tensor]:
-            named = dict(zip(state, tensors, strict=False))
-            signals = functional_call(step, named, tensors[len(state) :])
-            names.extend(signals)
-            return list(signals.values())
-
-        progress.note("Compiling the training step, which takes about a minute the first time.")
-        rewrites = CPU_BATCH_NORM if step.execution.place.type == "cpu" else None
-        graph = make_fx(flat_step, rewrites, tracing_mode="fake")(*state.values(), *example)
-        _compiled_by_structure[key] = torch.compile(graph, fullgraph=True, dynamic=False), names
-    function, names = _compiled_by_structure[key]
-    detached = [tensor.detach() for tensor in state.values()]
+    if key not in _programs_by_structure:
+        progress.note("Compiling the training step, which takes a minute or two the first time.")
+        try:
+            _programs_by_structure[key] = _compile(step, example)
+        except Exception as error:  # Not every backbone traces, and not every toolchain builds.
+            progress.warn(f"the step does not compile, so it runs eagerly: {first_line(error)}")
+            _programs_by_structure[key] = None
+    program = _programs_by_structure[key]
+    if program is None:
+        return step
+    state = [tensor.detach() for tensor in step.tensors().values()]
 
     @torch.no_grad()
     def run(*batch: Tensor) -> Signals:
-        return dict(zip(names, function(*detached, *batch), strict=True))
+        return dict(zip(program.signal_names, program.function(*state, *batch), strict=True))
 
     return run
+
+
+def _compile(step: Step, example: Sequence[Tensor]) -> _Program:
+    """Trace forward, backward and update together.
+
+    Compiling the network alone would cut its maps off from the loss, and methods that take
+    gradients inside the loss need them.
+    """
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    state, names = step.tensors(), list[str]()
+
+    def flat_step(*tensors: Tensor) -> list[Tensor]:
+        named = dict(zip(state, tensors, strict=False))
+        signals = functional_call(step, named, tensors[len(state) :])
+        names.extend(signals)
+        return list(signals.values())
+
+    rewrites = CPU_BATCH_NORM if step.execution.place.type == "cpu" else None
+    graph = make_fx(flat_step, rewrites, tracing_mode="fake")(*state.values(), *example)
+    function = torch.compile(graph, fullgraph=True, dynamic=False)
+    with torch.no_grad():  # The first call compiles. It is a real step, so it gets copies.
+        function(*(tensor.detach().clone() for tensor in state.values()), *example)
+    return _Program(function, names)
 
 
 def captured(function: StepFunction, step: Step, example: Sequence[Tensor]) -> StepFunction:

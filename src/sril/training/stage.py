@@ -14,6 +14,7 @@ from sril.training.augment import Augmentation
 Signals = dict[str, Tensor]
 """Scalars from one step. `loss` is minimised; the mean of each is reported."""
 Decay = Literal["cosine", "steps", "constant"]
+_WEIGHT_SIZE_AT_FULL_LR = 0.25
 
 
 class Batch(NamedTuple):
@@ -53,6 +54,17 @@ class Optimiser:
     weight_decay: float = 5e-4
     clamp: float = 5.0
     backbone_lr_scale: float = 1.0
+
+
+def suitable_lr_scale(backbone: nn.Module) -> float:
+    """A factor on the learning rate that moves pretrained weights by a like share of their size.
+
+    Under normalisation, SGD's relative step goes as 1 / size^2, and sizes differ 16-fold between
+    checkpoints. A power of two stays the same from task to task, so nothing recompiles.
+    """
+    sizes = [w.detach().square().mean().sqrt() for w in backbone.parameters() if w.ndim > 1]
+    ratio = float(torch.stack(sizes).median()) / _WEIGHT_SIZE_AT_FULL_LR
+    return min(2.0 ** round(2 * math.log2(ratio)), 1.0)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,41 @@
+"""Labelled embeddings for a closed-form fit."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sril.networks.classifiers import ROWS_AT_ONCE
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Some of the stored embeddings, which are read a slice at a time and never copied whole."""
+
+    stored: Tensor
+    rows: Tensor
+    labels: Tensor
+    folds: np.ndarray
+    classes: int
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def width(self) -> int:
+        return self.stored.shape[1]
+
+    def where(self, chosen: np.ndarray) -> "Samples":
+        picked = self.rows[chosen], self.labels[chosen], self.folds[chosen]
+        return Samples(self.stored, *picked, self.classes)
+
+    def embeddings(self, part: slice = slice(None)) -> Tensor:
+        return self.stored[self.rows[part]].float()
+
+    def class_means(self) -> Tensor:
+        sums = torch.zeros(self.classes, self.width)
+        for start in range(0, len(self), ROWS_AT_ONCE):
+            part = slice(start, start + ROWS_AT_ONCE)
+            sums.index_add_(0, self.labels[part], self.embeddings(part))
+        return sums / self.labels.bincount(minlength=self.classes)[:, None]
