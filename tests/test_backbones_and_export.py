@@ -64,10 +64,14 @@ def test_weights_of_another_architecture_are_a_clear_error():
         sril.Learner(backbone="test_vit", weights=weights_file("test_resnet")[0])
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name not in ("finetune", "joint")])
-def test_the_onnx_file_is_the_model(method):
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [(name, {}) for name in METHODS if name not in ("finetune", "joint")]
+    + [("sril", {"classifier": "discriminant"})],
+)
+def test_the_onnx_file_is_the_model(method, settings):
     onnxruntime = pytest.importorskip("onnxruntime")
-    learner = quick_learner(method, precision="float32")
+    learner = quick_learner(method, precision="float32", **settings)
     learner.learn(*labelled({"猫": 30, "dog": 30, "ant": 30}))
     learner.export("model.onnx")
     session = onnxruntime.InferenceSession("model.onnx")

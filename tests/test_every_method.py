@@ -200,3 +200,15 @@ def test_the_order_of_arrival_does_not_matter(method):
     for one, other in zip(at_once.predict(probes), piecemeal.predict(probes), strict=True):
         assert dict(one.top) == pytest.approx(dict(other.top), abs=1e-3)
         assert (one.label, one.unknown) == (other.label, other.unknown)
+
+
+@pytest.mark.parametrize("classifier", ["nme", "discriminant"])
+def test_classifiers_fitted_on_exemplars_follow_learning_and_forgetting(classifier):
+    learner = quick_learner("sril", classifier=classifier, epochs=6)
+    learner.learn(*labelled({"cat": 12, "dog": 12}))
+    learner.learn(*labelled({"ant": 12}))
+    learner.forget("cat")
+    learner.save("model")
+    assert sril.load("model").evaluate(*labelled({"ant": 9, "dog": 9}, draw=1)).accuracy > 80
+    with pytest.raises(sril.SrilError, match="needs stored images"):
+        quick_learner("replay", classifier=classifier, memory=0).learn(*labelled({"a": 2}))

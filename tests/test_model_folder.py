@@ -13,6 +13,8 @@ from support import labelled, python, quick_learner, write_photos
 import sril
 from sril.learner import folder
 
+STORED = Path(__file__).with_name("stored_models")
+
 
 @pytest.fixture
 def learner():
@@ -133,3 +135,14 @@ def test_damage_is_a_clear_error(learner, edit, message):
     Path("model/model.json").write_text(json.dumps(index))
     with pytest.raises(sril.SrilError, match=message):
         sril.load("model")
+
+
+@pytest.mark.parametrize("stored", sorted(STORED.glob("*/*/")), ids=lambda path: path.name)
+def test_models_of_every_released_format_open_whole(stored):
+    """Each was taught cat and dog, then ant. They are never regenerated."""
+    learner = sril.load(shutil.copytree(stored, "model"))
+    assert learner.evaluate(*labelled({"ant": 9, "cat": 9, "dog": 9}, draw=1)).accuracy > 80
+    learner.undo()
+    learner.learn(*labelled({"bee": 6}))
+    learner.save("model")
+    assert sril.load("model").classes == ["cat", "dog", "bee"]

@@ -17,7 +17,7 @@ from sril.training import execution, fast, feed
 from sril.training.augment import NOISE_PER_IMAGE, Augmentation
 from sril.training.execution import Execution
 from sril.training.loop import Trainer
-from sril.training.stage import Objective, Optimiser, Schedule, Stage
+from sril.training.stage import Objective, Optimiser, Schedule, Stage, suitable_lr_scale
 
 REFERENCE = Execution(device="cpu", precision="float32", compile=False)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -146,3 +146,12 @@ def test_a_diverging_update_is_stopped_and_undone(monkeypatch):
     with pytest.raises(sril.SrilError, match="stopped being finite"):
         learner.learn(*labelled({"c": 8}))
     assert learner.classes == ["a", "b"] and same_tensors(before, tensors(learner))
+
+
+def test_smaller_pretrained_weights_get_a_smaller_rate():
+    layer = torch.nn.Linear(4, 4)
+    scales = []
+    for size in (1.0, 0.25, 0.0625):
+        layer.weight.data.fill_(size)
+        scales.append(suitable_lr_scale(layer))
+    assert scales == [1, 1, 1 / 16]

@@ -35,6 +35,7 @@ def resolve_settings(
         defaults.pop("first_epochs", None)
     if benchmark:
         defaults |= kind.benchmark_defaults
+    defaults = {key: value for key, value in defaults.items() if key not in kind.fixed()}
     return kind.parse({**defaults, **given}, f"{method} setting")
 
 

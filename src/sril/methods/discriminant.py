@@ -41,29 +41,33 @@ class SharedCovariance(Frozen):
         return Discriminant()
 
     def fit(self, samples: Samples, seed: int) -> Classifier:
-        means, width = samples.class_means(), samples.width
-        freedom = max(len(samples) - samples.classes, 1)
+        return fit_discriminant(samples, self.settings.shrinkage)
 
-        def residuals(part: slice) -> Tensor:
-            return (samples.embeddings(part) - means[samples.labels[part]]) * freedom**-0.5
 
-        covariance = Gram(residuals, len(samples), width)
-        variance = float(covariance.matrix.trace()) / width
-        shrinkage = self.settings.shrinkage or max(
-            oracle_shrinkage(covariance.matrix, freedom, width), _LEAST_SHRINKAGE
-        )
-        # Centring keeps the logits small, so that float32 can tell them apart.
-        centre = means.double().mean(0).float()
-        offsets = means - centre
-        if variance < _NO_SPREAD:  # One photo a class: the plain distance is all there is.
-            variance, shrinkage = 1 / width, 1
-        if shrinkage == 1:
-            weights = offsets / variance
-        else:
-            penalty = variance * shrinkage / (1 - shrinkage)
-            weights = covariance.solve(penalty, offsets.T).T / (1 - shrinkage)
-        biases = -((centre + offsets / 2) * weights).sum(1)
-        return Discriminant(means, weights, biases, _separating_axes(offsets, weights))
+def fit_discriminant(samples: Samples, shrinkage: float | None = None) -> Discriminant:
+    means, width = samples.class_means(), samples.width
+    freedom = max(len(samples) - samples.classes, 1)
+
+    def residuals(part: slice) -> Tensor:
+        return (samples.embeddings(part) - means[samples.labels[part]]) * freedom**-0.5
+
+    covariance = Gram(residuals, len(samples), width)
+    variance = float(covariance.matrix.trace()) / width
+    shrinkage = shrinkage or max(
+        oracle_shrinkage(covariance.matrix, freedom, width), _LEAST_SHRINKAGE
+    )
+    # Centring keeps the logits small, so that float32 can tell them apart.
+    centre = means.double().mean(0).float()
+    offsets = means - centre
+    if variance < _NO_SPREAD:  # One photo a class: the plain distance is all there is.
+        variance, shrinkage = 1 / width, 1
+    if shrinkage == 1:
+        weights = offsets / variance
+    else:
+        penalty = variance * shrinkage / (1 - shrinkage)
+        weights = covariance.solve(penalty, offsets.T).T / (1 - shrinkage)
+    biases = -((centre + offsets / 2) * weights).sum(1)
+    return Discriminant(means, weights, biases, _separating_axes(offsets, weights))
 
 
 def _separating_axes(offsets: Tensor, weights: Tensor) -> Tensor:

@@ -88,8 +88,7 @@ class Frozen(Method):
         # The last part of a row is the backbone's own embedding, which tells scenes apart best.
         final = self.embeddings[:, -self.backbone.width :]
         folds = assign_folds(final, self.labels.numpy(), self.keys.numpy())
-        rows = torch.arange(len(folds))
-        samples = Samples(self.embeddings, rows, self.labels, folds, task.classes)
+        samples = Samples.of(self.embeddings, self.labels, task.classes, folds)
         self.classifier = self.fit(samples, task.seed)
         parts: list[Validation] = []
         for fold in range(FOLDS):

@@ -35,7 +35,7 @@ def imprint_proxies(method: Rehearsal, task: Task) -> None:
     if not len(images):
         return
     length = weight[: task.known_classes].norm(dim=-1).mean() if task.known_classes else 1.0
-    embeddings = task.embed(method.encoder(), images)
+    embeddings = method.embed(task, images)
     # k-means adds up its threads' results in whatever order they finish.
     with threadpool_limits(1):
         for label, rows in rows_by_class(images.labels).items():

@@ -12,10 +12,12 @@ from sril.data.images import ImageSet, rows_by_class, surviving
 from sril.errors import SrilError
 from sril.memory import Memory, herded, trimmed
 from sril.methods.base import Method, MethodSettings, Task, Validation
+from sril.methods.discriminant import fit_discriminant
 from sril.methods.near_duplicates import similar_groups, typical_distance
+from sril.methods.samples import Samples
 from sril.networks.backbone import Backbone, unit
-from sril.networks.classifiers import Classifier, NearestMean, TrainedHead
-from sril.networks.encoders import FinalEmbedding
+from sril.networks.classifiers import Classifier, Discriminant, NearestMean, OnColumns, TrainedHead
+from sril.networks.encoders import FinalEmbedding, PooledLayersThenEmbedding
 from sril.networks.heads import Head, LinearHead, LocalSimilarityHead, Network
 from sril.training.augment import Augmentation, Crop
 from sril.training.stage import Decay, Objective, Optimiser, Schedule, Stage, suitable_lr_scale
@@ -52,7 +54,7 @@ class RehearsalSettings(MethodSettings):
     head_scale: float = Field(1.0, gt=0)
     learn_head_scale: bool = True
     lsc_margin: float | None = Field(None, ge=0)
-    classifier: Literal["cnn", "nme"] = "cnn"
+    classifier: Literal["cnn", "nme", "discriminant"] = "cnn"
 
     benchmark_defaults: ClassVar[dict[str, Any]] = {"holdout": 0}
     pretrained_defaults: ClassVar[dict[str, Any]] = {
@@ -62,7 +64,9 @@ class RehearsalSettings(MethodSettings):
         "backbone_lr_scale": None,
         "weight_decay": 1e-4,
         "decay": "cosine",
+        "crop": "resize",
         "head_scale": 8.0,
+        "classifier": "discriminant",
     }
 
     def quota(self, classes: int) -> int:
@@ -75,8 +79,8 @@ class RehearsalSettings(MethodSettings):
                 f"memory_total = {self.memory_total} cannot hold an image of each of {classes} "
                 f"classes; the minimum is {classes}"
             )
-        if self.classifier == "nme" and not self.quota(classes):
-            raise SrilError("the nme classifier needs stored images; set memory, or use cnn")
+        if self.classifier != "cnn" and not self.quota(classes):
+            raise SrilError(f"{self.classifier} needs stored images; set memory, or classifier=cnn")
 
     def schedule(self, first_task: bool) -> Schedule:
         epochs = (self.first_epochs if first_task else None) or self.epochs
@@ -101,6 +105,7 @@ class Rehearsal(Method):
         self.memory = Memory(backbone.spec.image_size)
         self.held_out = Memory(backbone.spec.image_size)
         self.nearest_mean = NearestMean()
+        self.discriminant = Discriminant()
 
     def train_task(self, task: Task) -> None:
         """Grow the head and run the stages. `self.memory` holds the earlier tasks' exemplars."""
@@ -142,7 +147,7 @@ class Rehearsal(Method):
         if quota:
             taught = np.isin(stored.labels, task.taught_classes)
             candidates = stored[taught] + task.images
-            embeddings = task.embed(self.encoder(), candidates)
+            embeddings = self.embed(task, candidates)
             stored = stored[~taught] + herded(candidates, embeddings, quota)
         held_out = np.bincount(self.held_out.images.labels, minlength=task.classes)
         return trimmed(stored, quota - held_out)
@@ -160,13 +165,22 @@ class Rehearsal(Method):
             memory.store(images[surviving(images.keys, images.labels, photos)])
         return self._refit_and_validate(task)
 
+    def embed(self, task: Task, images: ImageSet) -> Tensor:
+        """The network's own embeddings."""
+        return task.embed(FinalEmbedding(self.network.backbone), images)
+
     def encoder(self) -> nn.Module:
-        return FinalEmbedding(self.network.backbone)
+        pooled = self.settings.classifier == "discriminant"
+        return (PooledLayersThenEmbedding if pooled else FinalEmbedding)(self.network.backbone)
 
     def classifiers(self) -> dict[str, Classifier]:
-        offered: dict[str, Classifier] = {"cnn": TrainedHead(self.network.head)}
+        width = self.network.backbone.width
+        own, pooled = slice(-width, None), slice(-width)
+        offered: dict[str, Classifier] = {"cnn": OnColumns(TrainedHead(self.network.head), own)}
         if len(self.nearest_mean.prototypes):
-            offered["nme"] = self.nearest_mean
+            offered["nme"] = OnColumns(self.nearest_mean, own)
+        if len(self.discriminant.means):
+            offered["discriminant"] = OnColumns(self.discriminant, pooled)
         return dict(sorted(offered.items(), key=lambda item: item[0] != self.settings.classifier))
 
     @property
@@ -180,7 +194,7 @@ class Rehearsal(Method):
         held = trimmed(self.held_out.images, np.full(task.classes, wanted))
         taken = np.zeros(len(task.images), bool)
         if wanted:
-            embeddings = task.embed(self.encoder(), task.images)
+            embeddings = self.embed(task, task.images)
             typical = typical_distance(embeddings)
             already = np.bincount(held.labels, minlength=task.classes)
             for label, rows in rows_by_class(task.images.labels).items():
@@ -194,15 +208,22 @@ class Rehearsal(Method):
 
     @torch.no_grad()
     def _refit_and_validate(self, task: Task) -> Validation | None:
-        self.nearest_mean = NearestMean(self._exemplar_sums(task) if len(self.memory) else None)
+        self.nearest_mean, self.discriminant = NearestMean(), Discriminant()
+        if len(self.memory):
+            self._fit_to_exemplars(task)
         if not len(self.held_out):
             return None
         classifier = next(iter(self.classifiers().values()))
         embeddings = task.embed(self.encoder(), self.held_out.images)
         return Validation.of(classifier, embeddings, self.held_out.keys, self.held_out.labels)
 
-    def _exemplar_sums(self, task: Task) -> Tensor:
+    def _fit_to_exemplars(self, task: Task) -> None:
+        """Fit the classifiers that are not trained, on the memory and its mirror images."""
         views = (False, True) if self.settings.flip else (False,)
-        embedded = [task.embed(self.encoder(), self.memory.images, mirrored) for mirrored in views]
-        sums = torch.zeros(task.classes, self.network.backbone.width)
-        return sums.index_add_(0, self.memory.labels, unit(torch.stack(embedded)).sum(0))
+        embedded = torch.cat([task.embed(self.encoder(), self.memory.images, m) for m in views])
+        labels, width = self.memory.labels.repeat(len(views)), self.network.backbone.width
+        directions = Samples.of(unit(embedded[:, -width:]), labels, task.classes)
+        self.nearest_mean = NearestMean(directions.class_means())
+        if self.settings.classifier == "discriminant":
+            pooled = Samples.of(embedded[:, :-width], labels, task.classes)
+            self.discriminant = fit_discriminant(pooled)

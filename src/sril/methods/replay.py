@@ -23,6 +23,7 @@ class Replay(Rehearsal):
 class FinetuneSettings(ReplaySettings):
     memory: Literal[0] = 0
     memory_total: None = None
+    classifier: Literal["cnn"] = "cnn"
 
 
 class Finetune(Replay):

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sril.methods.near_duplicates import ALWAYS_FITTED
 from sril.networks.classifiers import ROWS_AT_ONCE
 
 
@@ -18,6 +19,13 @@ class Samples:
     labels: Tensor
     folds: np.ndarray
     classes: int
+
+    @classmethod
+    def of(
+        cls, stored: Tensor, labels: Tensor, classes: int, folds: np.ndarray | None = None
+    ) -> "Samples":
+        folds = np.full(len(labels), ALWAYS_FITTED) if folds is None else folds
+        return cls(stored, torch.arange(len(labels)), labels, folds, classes)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -38,4 +46,4 @@ class Samples:
         for start in range(0, len(self), ROWS_AT_ONCE):
             part = slice(start, start + ROWS_AT_ONCE)
             sums.index_add_(0, self.labels[part], self.embeddings(part))
-        return sums / self.labels.bincount(minlength=self.classes)[:, None]
+        return sums / self.labels.bincount(minlength=self.classes).clamp(min=1)[:, None]

@@ -37,6 +37,22 @@ class TrainedHead(Classifier):
         return self.head.logits(embedding)[:, : self.classes]
 
 
+class OnColumns(Classifier):
+    """A classifier that reads part of each embedding."""
+
+    def __init__(self, classifier: Classifier, columns: slice) -> None:
+        super().__init__()
+        self.classifier = classifier
+        self.columns = columns
+        self.rough_temperature = classifier.rough_temperature
+
+    def forward(self, embedding: Tensor) -> tuple[Tensor, Tensor]:
+        return self.classifier(embedding[:, self.columns])
+
+    def logits(self, embedding: Tensor) -> Tensor:
+        return self.classifier.logits(embedding[:, self.columns])
+
+
 class _Fitted(Classifier):
     """Fitted in closed form. Without tensors it is empty, for saved ones to be put into."""
 

@@ -31,7 +31,9 @@ class PooledLayers(FinalEmbedding):
     """
 
     def forward(self, images: Tensor) -> Tensor:
-        embedding, maps = self.backbone(images)
+        return self.summarise(*self.backbone(images))
+
+    def summarise(self, embedding: Tensor, maps: list[Tensor]) -> Tensor:
         leading, parts = self.backbone.class_tokens, []
         for feature_map in maps:
             tokens = self.backbone.by_position(feature_map).float()
@@ -41,6 +43,14 @@ class PooledLayers(FinalEmbedding):
             if leading and feature_map is not maps[-1]:  # The last one is the embedding.
                 parts.append(tokens[:, 0])
         return torch.cat([unit(part) for part in (*parts, embedding.float())], 1)
+
+
+class PooledLayersThenEmbedding(PooledLayers):
+    """Serves a classifier of pooled layers and one of the raw embedding from one pass."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        embedding, maps = self.backbone(images)
+        return torch.cat([self.summarise(embedding, maps), embedding.float()], 1)
 
 
 def _middle(patches: Tensor) -> Tensor:
