@@ -185,4 +185,4 @@ def _open_to_read(model: Path, device: str | None) -> "Learner":
     from sril.learner.learner import open_learner
     from sril.training.execution import Execution
 
-    return open_learner(model, Execution.choose(device, compile=False), with_undo=False)
+    return open_learner(model, Execution.choose(device, compile=False), briefly=True)

@@ -15,7 +15,7 @@ from typing import Any
 from uuid import uuid4
 
 from filelock import FileLock, Timeout
-from safetensors.torch import load, save
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from sril import progress
@@ -95,24 +95,28 @@ def write_states(folder: Path, states: list[State], replaceable: Container[str] 
     return str(index["revision"])
 
 
-def read_states(folder: Path, with_undo: bool) -> tuple[list[State], str]:
-    """The states, newest first, and their revision. Takes no lock, so read-only folders open."""
+def read_states(folder: Path, briefly: bool) -> tuple[list[State], str]:
+    """The states, newest first, and their revision. Takes no lock, so read-only folders open.
+
+    `briefly` is for a command that only predicts: it skips the undo history and maps the files,
+    so that stored embeddings and images take no memory.
+    """
     index = _read_index(folder)
     loaded: dict[str, dict[str, Tensor]] = {}
     states = []
     try:
-        for entry in index["states"][: None if with_undo else 1]:
+        for entry in index["states"][: 1 if briefly else None]:
             tensors: dict[str, Tensor] = {}
             for name in entry["files"]:
                 if name not in loaded:
-                    loaded[name] = _read_tensors(folder, name)
+                    loaded[name] = _read_tensors(folder / name, briefly)
                 tensors |= loaded[name]
             record = Record.parse({k: v for k, v in entry.items() if k != "files"}, "entry")
             states.append(State(record, tensors))
-    except FileNotFoundError as error:
+    except FileNotFoundError:
         if _read_index(folder)["revision"] != index["revision"]:  # A save overtook this read.
-            return read_states(folder, with_undo)
-        raise damaged(folder, f"{Path(error.filename).name} is missing") from None
+            return read_states(folder, briefly)
+        raise damaged(folder, f"{name} is missing") from None
     except (SrilError, KeyError, TypeError, ValueError) as error:
         raise damaged(folder, first_line(error)) from None
     return states, index["revision"]
@@ -150,8 +154,13 @@ def _names_files(entry: Any) -> bool:
     return isinstance(files, list) and all(_TENSOR_FILE.fullmatch(str(name)) for name in files)
 
 
-def _file_name(content: bytes) -> str:
-    return f"sril-{hashlib.sha256(content).hexdigest()[:32]}.safetensors"
+def _file_name(digest: str) -> str:
+    return f"sril-{digest[:32]}.safetensors"
+
+
+def _is_intact(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _file_name(hashlib.file_digest(file, "sha256").hexdigest()) == path.name
 
 
 def _write_tensors(folder: Path, state: State, written: dict[Any, str]) -> list[str]:
@@ -165,18 +174,18 @@ def _write_tensors(folder: Path, state: State, written: dict[Any, str]) -> list[
         identity = tuple((name, t.data_ptr(), t.shape) for name, t in tensors.items())
         if identity not in written:
             content = save({name: tensor.contiguous() for name, tensor in tensors.items()})
-            written[identity] = name = _file_name(content)
-            if not (folder / name).exists() or _file_name((folder / name).read_bytes()) != name:
+            written[identity] = name = _file_name(hashlib.sha256(content).hexdigest())
+            if not ((folder / name).exists() and _is_intact(folder / name)):
                 write_bytes(folder / name, content)
         files.append(written[identity])
     return files
 
 
-def _read_tensors(folder: Path, name: str) -> dict[str, Tensor]:
-    content = (folder / name).read_bytes()
-    if _file_name(content) != name:
-        raise ValueError(f"{name} fails its checksum")
-    return load(content)
+def _read_tensors(path: Path, briefly: bool) -> dict[str, Tensor]:
+    if not _is_intact(path):
+        raise ValueError(f"{path.name} fails its checksum")
+    mapped = load_file(path)
+    return mapped if briefly else {name: tensor.clone() for name, tensor in mapped.items()}
 
 
 def _is_data_file(name: str) -> bool:

@@ -246,18 +246,18 @@ def load(
     return open_learner(Path(path).expanduser(), Execution.choose(device, precision, compile))
 
 
-def open_learner(path: Path, execution: Execution, with_undo: bool = True) -> Learner:
-    """Leaving out the undo history is quicker, for a caller that will not save."""
-    model, earlier, revision = read_model(path, with_undo)
+def open_learner(path: Path, execution: Execution, briefly: bool = False) -> Learner:
+    """`briefly` is quicker, for a caller that will not save."""
+    model, earlier, revision = read_model(path, briefly)
     learner = Learner.__new__(Learner)
     learner._adopt(model, execution)
     learner._earlier, learner._revisions = earlier, {revision}
     return learner
 
 
-def read_model(path: Path, with_undo: bool = False) -> tuple[Model, list[State], str]:
+def read_model(path: Path, briefly: bool = False) -> tuple[Model, list[State], str]:
     """The model in a folder, the states before it, and its revision."""
-    (current, *earlier), revision = folder.read_states(path, with_undo)
+    (current, *earlier), revision = folder.read_states(path, briefly)
     try:
         return Model.from_state(current), earlier, revision
     except ValueError as error:
