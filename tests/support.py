@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import zlib
+from functools import partialmethod
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from sril.methods.registry import METHODS
 SIDE = 16
 TRAINED = [name for name, method in METHODS.items() if method.trains_weights]
 FROZEN = [name for name in METHODS if name not in TRAINED]
+BY_TASK = [name for name, method in METHODS.items() if method.needs_identity]
 TINY = ["--backbone", "resnet8", "--set", f"image_size={SIDE}"]
 
 
@@ -45,13 +47,32 @@ def quick_settings(method):
     settings = {"image_size": SIDE}
     if method in TRAINED:
         settings |= {"epochs": 2, "batch_size": 8, "lr": 0.03}
+    if method in BY_TASK:
+        settings["least_steps"] = 0
     return settings | {"sril": {"finetune_epochs": 1}, "ranpac": {"random_features": 200}}.get(
         method, {}
     )
 
 
-def quick_learner(method="discriminant", **changes):
-    return sril.Learner(method, "resnet8", **{"device": "cpu", **quick_settings(method), **changes})
+class OneTask(sril.Learner):
+    """Gives a descriptor wherever a test gives none, so that one test serves every method."""
+
+    learn = partialmethod(sril.Learner.learn, task="shelves")
+    predict = partialmethod(sril.Learner.predict, task="shelves")
+    evaluate = partialmethod(sril.Learner.evaluate, task="shelves")
+    export = partialmethod(sril.Learner.export, task="shelves")
+
+
+def quick_learner(method="discriminant", backbone="resnet8", **changes):
+    kind = OneTask if method in BY_TASK else sril.Learner
+    return kind(method, backbone, **{"device": "cpu", **quick_settings(method), **changes})
+
+
+def reopened(path):
+    learner = sril.load(path, device="cpu")
+    if learner.tasks:
+        learner.__class__ = OneTask
+    return learner
 
 
 def tensors(learner):

@@ -9,10 +9,9 @@ import pytest
 import timm
 import torch
 from safetensors.torch import save_file
-from support import labelled, python, quick_learner
+from support import FROZEN, labelled, python, quick_learner
 
 import sril
-from sril.methods.registry import METHODS
 from sril.networks.catalogue import new_backbone
 
 DINO = "vit_small_patch14_dinov2"
@@ -59,6 +58,17 @@ def test_sril_fine_tunes_timm_backbones_with_its_mask(name):
     assert 0 < signals["mask_on"] < 1 and signals["distillation"] > 0
 
 
+@pytest.mark.parametrize("method", ["alice", "mas"])
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_convnext", "test_efficientnet"])
+def test_tasks_on_timm_backbones(method, name):
+    learner = quick_learner(method, weights_file(name)[0], image_size=64, epochs=12, crop="none")
+    learner.learn(*labelled({"a": 8, "b": 8}), task="first")
+    learner.save("model")
+    learner = sril.load("model")
+    learner.learn(*labelled({"c": 8, "d": 8}), task="second")
+    assert learner.evaluate(*labelled({"c": 9, "d": 9}, draw=1), task="second").accuracy > 80
+
+
 def test_weights_of_another_architecture_are_a_clear_error():
     with pytest.raises(sril.SrilError, match="cannot load test_vit from"):
         sril.Learner(backbone="test_vit", weights=weights_file("test_resnet")[0])
@@ -66,8 +76,8 @@ def test_weights_of_another_architecture_are_a_clear_error():
 
 @pytest.mark.parametrize(
     ("method", "settings"),
-    [(name, {}) for name in METHODS if name not in ("finetune", "joint")]
-    + [("sril", {"classifier": "discriminant"})],
+    [(name, {}) for name in (*FROZEN, "sril", "replay", "alice")]
+    + [("sril", {"classifier": "discriminant"}), ("ewc", {"task_layers": False})],
 )
 def test_the_onnx_file_is_the_model(method, settings):
     onnxruntime = pytest.importorskip("onnxruntime")

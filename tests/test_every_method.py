@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 import torch
 from support import (
+    BY_TASK,
     FROZEN,
     TRAINED,
     labelled,
     pictures,
     quick_learner,
+    reopened,
     same_tensors,
     tensors,
     write_photos,
@@ -27,6 +29,11 @@ every_method = pytest.mark.parametrize("method", METHODS)
 REMEMBERING = [name for name in METHODS if name != "finetune"]
 
 
+def learn_as_they_are(learner, method, images, names):
+    descriptor = "another task" if method in BY_TASK else None
+    learner._model.learn(images, names, Trainer(Execution.choose("cpu")), descriptor)
+
+
 def all_finite(learner):
     return all(tensor.isfinite().all() for tensor in tensors(learner).values())
 
@@ -37,7 +44,7 @@ def test_old_classes_survive_new_ones(method, tmp_path):
     learner.learn(write_photos(tmp_path / "first", {"cat": 16, "dog": 16}))
     learner.save("model")
     shutil.rmtree("first")
-    learner = sril.load(shutil.move("model", "moved"))
+    learner = reopened(shutil.move("model", "moved"))
     learner.learn(*labelled({"ant": 16}))
     assert learner.classes == ["cat", "dog", "ant"]
     result = learner.evaluate(*labelled({"ant": 10, "cat": 10, "dog": 10}, draw=1))
@@ -61,7 +68,7 @@ def test_tiny_and_identical_classes(method):
     learner = quick_learner(method)
     learner.learn(*labelled({"a": 1, "b": 1}))
     copies = ImageSet.of(pictures("same", 1).repeat(12, 0), np.zeros(12))
-    learner._model.learn(copies, ["same"], Trainer(Execution.choose("cpu")))
+    learn_as_they_are(learner, method, copies, ["same"])
     assert all_finite(learner)
 
 
@@ -132,7 +139,7 @@ def test_stopping_evaluating_and_repeating_change_nothing(method):
     interrupted.evaluate(*labelled({"a": 3}, draw=1))
     assert interrupted.learn(*first).photos == 0
     interrupted.save("model")
-    interrupted = sril.load("model", device="cpu")
+    interrupted = reopened("model")
     interrupted.learn(*second)
     assert same_tensors(tensors(straight), tensors(interrupted))
 
@@ -161,7 +168,7 @@ def test_no_old_image_is_read_outside_the_memory(method):
     source, learner = Expiring(), quick_learner(method)
     images = ImageSet.of(source.pixels, np.repeat([0, 1], 25))
     images = ImageSet(source, images.side, images.rows, images.labels, images.keys)
-    learner._model.learn(images, ["a", "b"], Trainer(Execution.choose("cpu")))
+    learn_as_they_are(learner, method, images, ["a", "b"])
     source.pixels = None
     assert learner.learn(*labelled({"c": 6})).added_classes == ["c"]
 

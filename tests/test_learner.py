@@ -21,7 +21,7 @@ def test_the_verdict_compares_the_same_photos_before_and_after():
     labels = np.array([0, 0, 0, 0, 1, 1, 0, 2, 2, 3])
     before = np.array([0, 0, 0, 1, 1, 1, -1, -1, -1, -1])
     after = np.array([0, 2, 2, 1, 1, 1, 0, 2, 0, -1])
-    verdict = judge(labels, before, after, list("abcd"), 2, "a test")
+    verdict = judge(labels, before, after, dict(enumerate("abcd")), 2, "a test")
     assert (verdict.old_accuracy, verdict.new_accuracy) == (50, 50)
     assert verdict.drop == pytest.approx(100 / 3)
     assert verdict.losses == [ClassLoss("a", 75, 25, "c")]

@@ -33,19 +33,19 @@ def test_digits_from_the_command(command):
 
 
 def test_metrics_match_sums_worked_on_paper():
-    labels, ends = np.arange(9), [5, 8, 9]
     predictions = [[0, 1, 2, 3, 0], [0, 1, 2, 5, 5, 5, 6, 7], [0, 8, 8, 8, 8, 5, 6, 8, 8]]
-    summary = metrics.summarise(
-        [
-            {"cnn": metrics.score(labels[: len(guess)], np.array(guess), ends[: task + 1])}
-            for task, guess in enumerate(predictions)
-        ]
-    )
+    right = [
+        np.split(np.arange(len(guess)) == guess, [5, 8][:task])
+        for task, guess in enumerate(predictions)
+    ]
+    summary = metrics.summarise([{"cnn": metrics.score(flags, False)} for flags in right])
     expected = [[80], [60, 100], [20, 200 / 3, 100]]
     assert summary["accuracy_matrix"]["cnn"] == [pytest.approx(row) for row in expected]
     assert summary["average_accuracy"]["cnn"] == pytest.approx((80 + 75 + 400 / 9) / 3)
     assert summary["last_accuracy"]["cnn"] == pytest.approx(400 / 9)
     assert summary["forgetting"]["cnn"] == pytest.approx((60 + 100 / 3) / 2)
+    assert summary["backward_transfer"]["cnn"] == pytest.approx(-(60 + 100 / 3) / 2)
+    assert metrics.score(right[1], task_identity=True)["overall"] == pytest.approx(80)
 
 
 @pytest.fixture(scope="module")
@@ -154,7 +154,8 @@ def test_malformed_recipes(text, message):
 @pytest.mark.parametrize("name", built_in_names())
 def test_every_recipe_suits_every_method(name):
     recipe = load_recipe(name)
-    assert all(recipe.resolve(method, {})[1].backbone.startswith("resnet") for method in METHODS)
+    backbones = {recipe.resolve(method, {})[1].backbone for method in METHODS}
+    assert backbones == {recipe.settings["backbone"]}
     assert recipe.resolve("sril", {"epochs": 3})[1].schedule(first_task=True).epochs == 3
 
 

@@ -8,15 +8,17 @@ from sril.version import __version__
 
 if TYPE_CHECKING:
     from sril.experiments.runner import run
+    from sril.experiments.tuning import tune
     from sril.learner.learner import Learner, load
 
-__all__ = ["Learner", "SrilError", "__version__", "load", "run"]
+__all__ = ["Learner", "SrilError", "__version__", "load", "run", "tune"]
 
 # Imported on first use, so that `sril --help` does not wait for torch.
 _HOMES = {
     "Learner": "sril.learner.learner",
     "load": "sril.learner.learner",
     "run": "sril.experiments.runner",
+    "tune": "sril.experiments.tuning",
 }
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-_LONGEST_LISTING = 12
+_LONGEST_LISTING = 20
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -23,10 +23,13 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> SrilError:
     if close:
         hint = "did you mean " + " or ".join(repr(by_folded[match]) for match in close) + "?"
     else:
-        options = list(by_folded.values())
-        more = ", ..." if len(options) > _LONGEST_LISTING else ""
-        hint = "choose from " + ", ".join(options[:_LONGEST_LISTING]) + more
+        hint = "choose from " + listing(by_folded.values())
     return SrilError(f"unknown {kind} {name!r}; {hint}")
+
+
+def listing(options: Iterable[str]) -> str:
+    listed = list(options)
+    return ", ".join(listed[:_LONGEST_LISTING]) + (", ..." if listed[_LONGEST_LISTING:] else "")
 
 
 def first_line(error: BaseException) -> str:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sril.data.images import KEY_BYTES, ImageSet, rows_by_class
+from sril.data.images import KEY_BYTES, ImageSet, rows_by_class, surviving
 from sril.networks.backbone import unit
 
 _HERDING_ROUNDS = 1000
@@ -53,6 +53,10 @@ class Memory(nn.Module):
         self.pixels = torch.from_numpy(images.read())
         self.labels = torch.tensor(images.labels)
         self.keys = torch.tensor(images.keys)
+
+    def forget(self, new_label_of: np.ndarray, photos: set[bytes]) -> None:
+        images = self.images.relabelled(new_label_of)
+        self.store(images[surviving(images.keys, images.labels, photos)])
 
 
 def herded(images: ImageSet, embeddings: Tensor, quota: int) -> ImageSet:

@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 for command in (
     experiments.run,
+    experiments.tune,
     photos.learn,
     photos.predict,
     photos.evaluate,

@@ -18,6 +18,10 @@ Changes = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable."),
 ]
+TaskText = Annotated[
+    str | None,
+    typer.Option("--task", metavar="TEXT", help="The task's descriptor, for alice and its kind."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -1,23 +1,30 @@
-"""`sril run` and `sril list`."""
+"""`sril run`, `sril tune` and `sril list`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from sril.cli.common import Changes, Device, parse_changes, print_table
+from sril.cli.common import Changes, Device, parse_changes, print_table, say
+
+RecipeName = Annotated[
+    str, typer.Argument(help="A built-in name (see `sril list`) or a TOML file.")
+]
+MethodName = Annotated[str | None, typer.Option(help="The default is the recipe's.")]
+Data = Annotated[
+    Path | None, typer.Option(help="The official data set, or train/ and test/ class folders.")
+]
+Out = Annotated[Path | None, typer.Option(help="The default is a folder under runs/.")]
+Order = Annotated[int, typer.Option(help="The class order, from 0.")]
 
 
 def run(
-    recipe: Annotated[
-        str, typer.Argument(help="A built-in name (see `sril list`) or a TOML file.")
-    ],
-    method: Annotated[str | None, typer.Option(help="The default is the recipe's.")] = None,
-    data: Annotated[
-        Path | None, typer.Option(help="The official data set, or train/ and test/ class folders.")
-    ] = None,
-    out: Annotated[Path | None, typer.Option(help="The default is a folder under runs/.")] = None,
-    order: Annotated[int, typer.Option(help="The class order, from 0.")] = 0,
+    recipe: RecipeName,
+    method: MethodName = None,
+    data: Data = None,
+    out: Out = None,
+    order: Order = 0,
     seed: int = 1,
     device: Device = None,
     changes: Changes = None,
@@ -25,7 +32,7 @@ def run(
     """Run one experiment. The same command again resumes it."""
     overrides = parse_changes(changes)
     from sril.experiments import runner
-    from sril.experiments.report import summary_table
+    from sril.experiments.report import summary_table, task_table
 
     results = runner.run(
         recipe,
@@ -37,7 +44,51 @@ def run(
         device=device,
         overrides=overrides,
     )
+    if results.get("parameters"):
+        print_table(task_table(results))
+        print()
     print_table(summary_table(results))
+
+
+def tune(
+    recipe: RecipeName,
+    method: MethodName = None,
+    data: Data = None,
+    out: Out = None,
+    trials: Annotated[int, typer.Option(help="How many settings to try.")] = 6,
+    tasks: Annotated[int, typer.Option(help="How many of the recipe's tasks a trial runs.")] = 5,
+    order: Order = 0,
+    seed: int = 1,
+    device: Device = None,
+    changes: Changes = None,
+) -> None:
+    """Choose a method's loss weights on held-out training images, and write them as a recipe."""
+    overrides = parse_changes(changes)
+    from sril.experiments import tuning
+
+    found = tuning.tune(
+        recipe,
+        method,
+        data=data,
+        out=out,
+        trials=trials,
+        tasks=tasks,
+        order=order,
+        seed=seed,
+        device=device,
+        overrides=overrides,
+    )
+    rows = [
+        [
+            *trial["settings"].values(),
+            f"{trial['last_accuracy']:.2f}",
+            f"{trial['backward_transfer']:.2f}",
+            "best" if trial["settings"] == found["best"] else "",
+        ]
+        for trial in found["trials"]
+    ]
+    print_table([[*found["best"], "Validation accuracy", "Backward transfer", ""], *rows])
+    say(["", f"Run the best with: sril run {shlex.quote(found['recipe'])}"])
 
 
 def list_names() -> None:

@@ -15,6 +15,7 @@ from sril.cli.common import (
     Changes,
     Device,
     ModelFolder,
+    TaskText,
     parse_changes,
     print_json,
     print_table,
@@ -42,6 +43,7 @@ def learn(
     method: Annotated[str | None, typer.Option(help="For a new model; see `sril list`.")] = None,
     backbone: Annotated[str | None, typer.Option(help="A timm name, or a local file.")] = None,
     weights: Annotated[str | None, typer.Option(help="The backbone's weights file.")] = None,
+    task: TaskText = None,
     max_drop: Annotated[
         float | None, typer.Option(help="Refuse an update that costs old classes more points.")
     ] = None,
@@ -67,7 +69,7 @@ def learn(
         learner = load(model, **how) if exists else Learner(**settings, **how)
         if exists:
             _require_same_settings(learner, settings, model)
-        verdict = learner.learn(photos, max_drop=max_drop, skip_bad=skip_bad)
+        verdict = learner.learn(photos, task=task, max_drop=max_drop, skip_bad=skip_bad)
         if verdict.photos:
             learner.save(model)
     if as_json:
@@ -101,6 +103,7 @@ def predict(
     top: Annotated[
         int | None, typer.Option(help="Candidates for each photo. The default is 1; in JSON, 5.")
     ] = None,
+    task: TaskText = None,
     as_json: AsJson = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     device: Device = None,
@@ -114,8 +117,8 @@ def predict(
         os.environ["SRIL_QUIET"] = "1"
     learner = _open_to_read(model, device)
     top = (5 if as_json else 1) if top is None else top
-    predictions = learner.predict_each(paths, top)
-    ranks = range(2, min(top, len(learner.classes)) + 1)
+    predictions = learner.predict_each(paths, top, task=task)
+    ranks = range(2, min(top, len(learner.classes_of(task))) + 1)
     table = csv.writer(sys.stdout, lineterminator="\n")
     if as_csv:
         runners_up = [f"{column}_{rank}" for rank in ranks for column in ("label", "score")]
@@ -154,12 +157,14 @@ def evaluate(
     report: Annotated[
         Path | None, typer.Option(help="Write an HTML page of the confusions, with their photos.")
     ] = None,
+    task: TaskText = None,
     skip_bad: SkipBad = False,
     as_json: AsJson = False,
     device: Device = None,
 ) -> None:
     """Measure accuracy, calibration and unknown detection on labelled photos."""
-    result = _open_to_read(model, device).evaluate(photos, skip_bad=skip_bad, report=report)
+    learner = _open_to_read(model, device)
+    result = learner.evaluate(photos, task=task, skip_bad=skip_bad, report=report)
     if as_json:
         print_json(result.as_dict())
         return

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import sril
-from sril.cli.common import AsJson, Device, ModelFolder, print_json, print_table, say
+from sril.cli.common import AsJson, Device, ModelFolder, TaskText, print_json, print_table, say
 from sril.errors import count
 
 if TYPE_CHECKING:
@@ -32,24 +32,30 @@ def info(model: ModelFolder, as_json: AsJson = False) -> None:
     if as_json:
         print_json(facts)
         return
-    calibrated = facts["calibration"]["photos"]
     say(
         [
             f"Method: {facts['method']}, on {facts['backbone']} at {facts['image_size']} pixels",
             f"Photos: {_what_is_held(facts)}",
-            f"Scores: calibrated on {count(calibrated, 'photo')}"
-            if calibrated
-            else "Scores: not calibrated, and nothing is flagged unknown",
+            f"Scores: {'by task' if facts['tasks'] else _scores(facts)}",
             f"Undo: {count(facts['undo_steps'], 'step')}",
             "",
         ]
     )
+    if tasks := [(t["descriptor"], len(t["classes"]), _scores(t)) for t in facts["tasks"]]:
+        print_table([("Task", "Classes", "Scores"), *tasks])
+        print()
     print_table([("Class", "Photos taught"), *facts["photos_per_class"].items()])
     print()
     events = [
         (event["time"], event["action"], event.get("photos", "")) for event in facts["history"]
     ]
     print_table([("When", "Action", "Photos"), *events])
+
+
+def _scores(facts: dict[str, Any]) -> str:
+    if photos := facts["calibration"]["photos"]:
+        return f"calibrated on {count(photos, 'photo')}"
+    return "not calibrated, and nothing is flagged unknown"
 
 
 def _what_is_held(facts: dict[str, Any]) -> str:
@@ -67,18 +73,19 @@ def forget(
     model: ModelFolder,
     classes: Annotated[list[str] | None, typer.Argument(metavar="[CLASS]...")] = None,
     photo: Annotated[list[Path] | None, typer.Option(help="A taught photo. Repeatable.")] = None,
+    task: TaskText = None,
     device: Device = None,
 ) -> None:
-    """Remove classes or photos for good. This also clears the undo history."""
+    """Remove classes, photos or a task for good. This also clears the undo history."""
     with _editing(model, device) as learner:
-        summary = learner.forget(*(classes or []), photos=photo or [])
+        summary = learner.forget(*(classes or []), photos=photo or [], task=task)
     say([summary])
 
 
-def rename(model: ModelFolder, old: str, new: str) -> None:
+def rename(model: ModelFolder, old: str, new: str, task: TaskText = None) -> None:
     """Rename a class."""
     with _editing(model) as learner:
-        learner.rename(old, new)
+        learner.rename(old, new, task=task)
     say([f"Renamed {old} to {new}."])
 
 
@@ -91,7 +98,11 @@ def undo(model: ModelFolder) -> None:
     say([f"Undid the {last['action']} of {last['time']}. The model has {left}."])
 
 
-def export(model: ModelFolder, file: Annotated[Path, typer.Argument(metavar="FILE.onnx")]) -> None:
+def export(
+    model: ModelFolder,
+    file: Annotated[Path, typer.Argument(metavar="FILE.onnx")],
+    task: TaskText = None,
+) -> None:
     """Write a self-contained model for ONNX Runtime."""
-    sril.load(model, device="cpu").export(file)
+    sril.load(model, device="cpu").export(file, task=task)
     say([f"Wrote {file}; ONNX Runtime agrees with PyTorch on it."])

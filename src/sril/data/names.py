@@ -12,7 +12,7 @@ MOST_CLASSES = 50_000
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\ufeff"))
 
 
-def class_name(label: Any) -> str:
+def class_name(label: Any, kind: str = "class name") -> str:
     """Text in composed Unicode with tidy spacing; a whole number as its digits."""
     if getattr(label, "ndim", None) == 0:
         label = label.item()
@@ -22,9 +22,9 @@ def class_name(label: Any) -> str:
         raise SrilError(f"a label must be text or a whole number, not {label!r:.60}")
     name = " ".join(unicodedata.normalize("NFC", str(label)).translate(_INVISIBLE).split())
     if not 0 < len(name) <= LONGEST_NAME:
-        raise SrilError(f"a class name needs 1 to {LONGEST_NAME} characters, not {len(name)}")
+        raise SrilError(f"a {kind} needs 1 to {LONGEST_NAME} characters, not {len(name)}")
     if any(unicodedata.category(character) == "Cs" for character in name):
-        raise SrilError(f"the class name {name!a} is not valid Unicode; rename it")
+        raise SrilError(f"the {kind} {name!a} is not valid Unicode; rename it")
     return name
 
 

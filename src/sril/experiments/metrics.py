@@ -1,6 +1,5 @@
 """The papers' metrics, in per cent."""
 
-from itertools import pairwise
 from statistics import fmean
 from typing import Any, TypedDict
 
@@ -9,18 +8,21 @@ import numpy as np
 
 class TaskScore(TypedDict):
     overall: float
-    """Over all classes seen so far, without task identity."""
+    """Over all images of the tasks so far; with task identity, the mean over those tasks."""
     by_task: list[float]
 
 
-def score(labels: np.ndarray, predicted: np.ndarray, task_ends: list[int]) -> TaskScore:
-    """Labels count classes in the order they were learned."""
-    right = labels == predicted
-    spans = pairwise([0, *task_ends])
-    by_task = [
-        100 * float(right[(start <= labels) & (labels < end)].mean()) for start, end in spans
-    ]
-    return {"overall": 100 * float(right.mean()), "by_task": by_task}
+def score(right: list[np.ndarray], task_identity: bool) -> TaskScore:
+    """From whether each image was classified rightly, an array a task."""
+    by_task = [100 * float(flags.mean()) for flags in right]
+    overall = fmean(by_task) if task_identity else 100 * float(np.concatenate(right).mean())
+    return {"overall": overall, "by_task": by_task}
+
+
+def backward_transfer(matrix: list[list[float]]) -> float:
+    """The mean, over earlier tasks, of the final accuracy minus that when the task was learned."""
+    changes = [matrix[-1][task] - row[task] for task, row in enumerate(matrix[:-1])]
+    return fmean(changes) if changes else 0.0
 
 
 def forgetting(matrix: list[list[float]]) -> float:
@@ -39,6 +41,7 @@ def summarise(scores: list[dict[str, TaskScore]]) -> dict[str, dict[str, Any]]:
         "average_accuracy": {name: fmean(curve) for name, curve in curves.items()},
         "last_accuracy": {name: curve[-1] for name, curve in curves.items()},
         "forgetting": {name: forgetting(matrix) for name, matrix in matrices.items()},
+        "backward_transfer": {name: backward_transfer(m) for name, m in matrices.items()},
         "accuracy_curve": curves,
         "accuracy_matrix": matrices,
     }

@@ -3,11 +3,12 @@
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from sril.data.benchmarks import DataName
+from sril.data.conditions import Condition
 from sril.errors import SrilError, unknown
 from sril.learner.model import resolve_settings
 from sril.methods.base import MethodSettings
@@ -19,22 +20,41 @@ _BUILT_IN = Path(__file__).with_name("recipes")
 
 class Protocol(Settings):
     data: DataName
-    first_classes: int = Field(ge=1)
-    increment: int = Field(ge=1)
+    first_classes: int | None = Field(None, ge=1)
+    increment: int | None = Field(None, ge=1)
+    conditions: tuple[Condition, ...] = ()
+    """In place of those two: a task for each, with every class and its own share of the images."""
+    task_identity: bool = False
+    """Whether prediction is told the task."""
+    tasks: int | None = Field(None, ge=1)
+    """Stop after this many tasks."""
     classes: int | None = Field(None, ge=1)
     """Stop after this many classes."""
     validation: float = Field(0.0, ge=0, lt=1)
     """Score on this share of the training images, in place of the test images."""
 
+    @model_validator(mode="after")
+    def _has_tasks(self) -> Self:
+        if len(set(self.conditions)) < len(self.conditions):
+            raise ValueError("a condition is listed twice")
+        for key in ("first_classes", "increment"):
+            if self.conditions and getattr(self, key):
+                raise ValueError(f"each condition is a task with every class, so leave {key} out")
+            if not self.conditions and not getattr(self, key):
+                raise ValueError(f"recipe key {key!r} is missing")
+        return self
+
     def task_ends(self, available: int) -> list[int]:
         """How many classes are known after each task. The last task may be smaller."""
         last = self.classes or available
-        if not self.first_classes <= last <= available:
+        first = self.first_classes or last
+        if not first <= last <= available:
             raise SrilError(
                 f"the data has {available} classes, which does not suit "
-                f"first_classes = {self.first_classes} and classes = {last}"
+                f"first_classes = {first} and classes = {last}"
             )
-        return [*range(self.first_classes, last, self.increment), last]
+        ends = [last] * len(self.conditions) or [*range(first, last, self.increment or 1), last]
+        return ends[: self.tasks]
 
 
 class Published(Settings):
@@ -42,8 +62,10 @@ class Published(Settings):
     recipe: str
     """The recipe whose method, protocol and settings the figures hold for."""
     training_images: int
-    average_accuracy: dict[str, float]
+    average_accuracy: dict[str, float] = Field(default_factory=dict)
     deviation: dict[str, float] = Field(default_factory=dict)
+    rivals: dict[str, float] = Field(default_factory=dict)
+    """Other methods' final accuracy."""
 
 
 class Recipe(Protocol):
@@ -56,12 +78,20 @@ class Recipe(Protocol):
     """For one method each."""
     published: Published | None = None
 
+    def method_for(self, asked: str | None, overrides: Mapping[str, Any]) -> str:
+        """With task identity, `finetune` and `joint` mean the versions with a head a task."""
+        name = asked or self.method
+        by_task = overrides.get("task_identity", self.task_identity)
+        return f"task-{name}" if by_task and f"task-{name}" in METHODS else name
+
     def resolve(self, method: str, overrides: Mapping[str, Any]) -> tuple[Protocol, MethodSettings]:
         """The protocol and the method's settings, each with its share of `overrides`."""
         own = method_named(method).Settings.model_fields
         for key in overrides.keys() - own.keys() - Protocol.model_fields.keys():
             raise unknown(f"{method} setting", key, [*own, *Protocol.model_fields])
         protocol = {key: overrides.get(key, getattr(self, key)) for key in Protocol.model_fields}
+        if method_named(method).needs_identity:
+            protocol["task_identity"] = True
         fixed = method_named(method).Settings.fixed()
         values = {k: v for k, v in self.settings.items() if k in own and k not in fixed}
         values |= self.methods.get(method, {})

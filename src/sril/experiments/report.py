@@ -2,20 +2,30 @@
 
 from io import StringIO
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
+
+import numpy as np
 
 from sril.pages import write_page
 
 _METRICS = {"average_accuracy": "Average", "last_accuracy": "Last", "forgetting": "Forgetting"}
+_METRICS_BY_TASK = {
+    "last_accuracy": "Final mean, task known",
+    "backward_transfer": "Backward transfer",
+    "forgetting": "Forgetting",
+}
+_LONGEST_DESCRIPTOR = 48
 
 
 def summary_table(results: dict[str, Any]) -> list[list[str]]:
     """A heading row, then a row for each classifier."""
     published = results["published"]
-    rows = [["Classifier", *_METRICS.values()]]
+    metrics = _METRICS_BY_TASK if results.get("task_identity") else _METRICS
+    rows = [["Classifier", *metrics.values()]]
     for name in results["average_accuracy"]:
-        rows.append([name, *(f"{results[metric][name]:.2f}" for metric in _METRICS)])
-    if published:
+        rows.append([name, *(f"{results[metric][name]:.2f}" for metric in metrics)])
+    if _published_averages(results):
         rows[0].append(
             published["source"] + ("" if published["comparable"] else " (not comparable)")
         )
@@ -27,32 +37,86 @@ def summary_table(results: dict[str, Any]) -> list[list[str]]:
     return rows
 
 
+def task_table(results: dict[str, Any]) -> list[list[str]]:
+    """For a method that works by task: a heading row, a row a task, and the shared weights."""
+    matrix, parameters = results["accuracy_matrix"]["cnn"], results["parameters"]
+    rows = [["Task", "When learned", "Final", "Parameters"]]
+    for task, descriptor in enumerate(results["descriptors"]):
+        accuracies = f"{matrix[task][task]:.1f}", f"{matrix[-1][task]:.1f}"
+        name = shorten(descriptor, _LONGEST_DESCRIPTOR, placeholder=" ...")
+        rows.append([name, *accuracies, f"{parameters['per_task'][task]:,}"])
+    return [*rows, ["shared by all", "", "", f"{parameters['shared']:,}"]]
+
+
 def write_report(path: Path, results: dict[str, Any]) -> None:
     write_page(
-        path, "run.html", results=results, summary=summary_table(results), curve=_curve(results)
+        path,
+        "run.html",
+        results=results,
+        summary=summary_table(results),
+        tasks=task_table(results) if results.get("parameters") else None,
+        curve=_curve(results),
+        channels=_channels(results["channel_gains"]) if results.get("channel_gains") else None,
     )
 
 
+def _published_averages(results: dict[str, Any]) -> dict[str, float]:
+    """They are for prediction without task identity."""
+    published = None if results.get("task_identity") else results["published"]
+    return published["average_accuracy"] if published else {}
+
+
 def _curve(results: dict[str, Any]) -> str:
-    from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    figure = Figure((8, 4), layout="constrained")
-    axes = figure.subplots()
-    published = results["published"]["average_accuracy"] if results["published"] else {}
+    axes, published = _axes(height=4), _published_averages(results)
+    steps, unit = results["classes_after_task"], "Classes"
+    if results.get("task_identity") or len(set(steps)) < len(steps):
+        steps, unit = range(1, len(steps) + 1), "Tasks"
     for name, curve in results["accuracy_curve"].items():
         label = f"{name} (average {results['average_accuracy'][name]:.2f})"
-        (line,) = axes.plot(results["classes_after_task"], curve, "o-", markersize=4, label=label)
+        (line,) = axes.plot(steps, curve, "o-", markersize=4, label=label)
         if name in published:
             label = f"{name}, published average ({published[name]:.2f})"
             axes.axhline(published[name], color=line.get_color(), linestyle="--", label=label)
-    axes.set(xlabel="Classes learned", ylabel="Accuracy (%)")
+    axes.set(xlabel=f"{unit} learned", ylabel="Accuracy (%)")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     axes.legend(frameon=False)
+    return _svg(axes)
+
+
+def _channels(gains: list[list[float]]) -> str:
+    from matplotlib.ticker import MaxNLocator
+
+    axes, table = _axes(height=min(1.2 + 0.25 * len(gains), 8)), np.array(gains)
+    order = np.lexsort((-table.max(0), table.argmax(0)))
+    reach = max(abs(table - 1).max(), 1e-3)
+    picture = axes.imshow(
+        table[:, order],
+        cmap="RdBu",
+        vmin=1 - reach,
+        vmax=1 + reach,
+        aspect="auto",
+        interpolation="none",
+        extent=(0, table.shape[1], len(table) + 0.5, 0.5),
+    )
+    axes.set(xlabel="Channels, grouped by the task that raises each most", ylabel="Task", xticks=[])
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.figure.colorbar(picture, label="Mean gain")
+    return _svg(axes)
+
+
+def _axes(height: float) -> Any:
+    from matplotlib.figure import Figure
+
+    return Figure((8, height), layout="constrained").subplots()
+
+
+def _svg(axes: Any) -> str:
     drawing = StringIO()
-    figure.savefig(
+    axes.figure.savefig(
         drawing, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
     )
     return "<svg" + drawing.getvalue().partition("<svg")[2]

@@ -1,28 +1,28 @@
 """One experiment: a loop of learn, save and evaluate, which resumes wherever it was stopped."""
 
 import time
-from dataclasses import dataclass
-from itertools import pairwise
+from collections import defaultdict
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from sril import progress
-from sril.data.benchmarks import Benchmark, class_order, load_benchmark, published_orders
-from sril.data.images import ImageSet, key_of
+from sril.data.benchmarks import load_benchmark, published_orders
+from sril.data.images import key_of
 from sril.errors import SrilError
 from sril.experiments import machine, metrics
 from sril.experiments.recipe import Protocol, Recipe, load_recipe
 from sril.experiments.report import write_report
 from sril.experiments.run_folder import RunFolder
+from sril.experiments.tasks import Tasks
 from sril.files import cache_folder, write_json
 from sril.learner.folder import holds_model, write_states
 from sril.learner.learner import read_model
 from sril.learner.model import Model
 from sril.methods.base import MethodSettings
+from sril.methods.tasks.base import TaskMethod
 from sril.settings import Settings
 from sril.training.execution import Execution, Precision
 from sril.training.inference import Embedder
@@ -35,6 +35,14 @@ class _HowToRun(Settings):
     precision: Precision | None = None
     compile: bool | None = None
     reuse_first_task: bool = True
+
+
+HOW_TO_RUN = set(_HowToRun.model_fields)
+
+
+def changes_mark(changes: dict[str, Any]) -> str:
+    """What keeps the default folders of runs with different `--set` apart."""
+    return "-" + key_of(repr(sorted(changes.items())).encode()).hex()[:6] if changes else ""
 
 
 def run(
@@ -55,13 +63,10 @@ def run(
     """
     changes = {**(overrides or {}), **settings}
     name, loaded = Path(recipe).name.removesuffix(".toml"), load_recipe(str(recipe))
-    method = method or loaded.method
+    method = loaded.method_for(method, changes)
     if out is None:
-        mark = "-" + key_of(repr(sorted(changes.items())).encode()).hex()[:6] if changes else ""
-        out = Path("runs", f"{name}-{method}-order{order}-seed{seed}{mark}")
-    how = _HowToRun.parse(
-        {key: changes.pop(key) for key in _HowToRun.model_fields & changes.keys()}
-    )
+        out = Path("runs", f"{name}-{method}-order{order}-seed{seed}{changes_mark(changes)}")
+    how = _HowToRun.parse({key: changes.pop(key) for key in HOW_TO_RUN & changes.keys()})
     requested = Execution.choose(device, how.precision, how.compile)
     protocol, chosen = loaded.resolve(method, changes)
     orders = len(published_orders(protocol.data)) or 2**32
@@ -75,15 +80,15 @@ def run(
     model = Model.new(method, chosen, seed)
     location = None if data is None else Path(data).expanduser()
     benchmark = load_benchmark(protocol.data, location, model.record.backbone.image_size)
-    tasks = _Tasks.of(benchmark, protocol, order)
+    tasks = Tasks.of(benchmark, protocol, order)
     chosen.require_room_for(tasks.ends[-1])
     with folder.claimed():
-        folder.require_data(tasks.train.fingerprint() + tasks.test.fingerprint())
+        folder.require_data(tasks.fingerprint)
         if not folder.results.exists():
             steps = tasks.planned_steps(chosen)
             execution = _remembered(folder, requested, device, sum(steps))
             first_tasks = cache_folder("first-tasks") if how.reuse_first_task else None
-            _learn_all(
+            model = _learn_all(
                 model, tasks, steps, folder, Trainer(execution, folder.checkpoints, first_tasks)
             )
             results = {
@@ -91,7 +96,9 @@ def run(
                 **header,
                 "scored_on": "validation" if protocol.validation else "test",
                 **metrics.summarise([task["scores"] for task in folder.log["tasks"]]),
-                "published": _published(loaded, method, protocol, chosen, len(tasks.train)),
+                "published": _published(loaded, method, protocol, chosen, tasks.training_images),
+                "task_identity": protocol.task_identity,
+                **_by_task(model),
                 "classes_after_task": tasks.ends,
                 "class_order": tasks.order,
                 "class_names": tasks.names,
@@ -109,40 +116,6 @@ def run(
     return results
 
 
-@dataclass(frozen=True)
-class _Tasks:
-    """A benchmark with its classes numbered in the order they are learned."""
-
-    train: ImageSet
-    test: ImageSet
-    order: list[int]
-    names: list[str]
-    ends: list[int]
-
-    @classmethod
-    def of(cls, benchmark: Benchmark, protocol: Protocol, order_number: int) -> "_Tasks":
-        if protocol.validation:
-            benchmark = benchmark.on_validation(protocol.validation)
-        ends = protocol.task_ends(len(benchmark.class_names))
-        order = class_order(protocol.data, len(benchmark.class_names), order_number)
-        train, test = (s.relabelled(np.argsort(order)) for s in (benchmark.train, benchmark.test))
-        order = order[: ends[-1]]
-        return cls(train, test, order, [benchmark.class_names[label] for label in order], ends)
-
-    def arriving(self, number: int) -> tuple[ImageSet, list[str]]:
-        """A task's images, labelled by position in its class names."""
-        start, end = [0, *self.ends][number : number + 2]
-        images = self.train[(start <= self.train.labels) & (self.train.labels < end)]
-        return images.relabelled(np.arange(end) - start), self.names[start:end]
-
-    def planned_steps(self, settings: MethodSettings) -> list[int]:
-        before = [0, *np.bincount(self.train.labels).cumsum().tolist()]
-        return [
-            settings.planned_steps(before[end] - before[start], before[start], start)
-            for start, end in pairwise([0, *self.ends])
-        ]
-
-
 def _remembered(
     folder: RunFolder, requested: Execution, device: str | None, steps: int
 ) -> Execution:
@@ -158,21 +131,24 @@ def _remembered(
 
 
 def _learn_all(
-    model: Model, tasks: _Tasks, steps: list[int], folder: RunFolder, trainer: Trainer
-) -> None:
+    model: Model, tasks: Tasks, steps: list[int], folder: RunFolder, trainer: Trainer
+) -> Model:
     scored = folder.log["tasks"]
     if holds_model(folder.model):
         model = read_model(folder.model)[0]
         progress.note(f"Resuming after task {model.record.tasks}.")
     learned = model.record.tasks
-    expected = tasks.names[: [0, *tasks.ends][min(learned, len(tasks.ends))]]
+    by_task = model.method.needs_identity
+    names = [name for lesson in tasks.lessons[:learned] for name in lesson.names]
+    expected = names if by_task else list(dict.fromkeys(names))
     if learned - len(scored) not in (0, 1) or list(model.record.classes) != expected:
         raise SrilError(f"{folder.model} was changed outside this run; choose another --out")
     with progress.bar("Whole run", sum(steps), sum(steps[:learned])) as advance:
         trainer.on_steps = advance
         for number in range(len(scored), len(tasks.ends)):
             if number == model.record.tasks:
-                model.learn(*tasks.arriving(number), trainer)
+                descriptor, train, _, taught = tasks.lessons[number]
+                model.learn(train, taught, trainer, descriptor if by_task else None)
                 write_states(folder.model, [model.state()], replaceable=None)
             folder.clear_checkpoints()
             scored.append(_evaluate(model, tasks, number, trainer.execution))
@@ -180,23 +156,44 @@ def _learn_all(
             figures = ", ".join(f"{n} {s['overall']:.1f}%" for n, s in scored[-1]["scores"].items())
             place = f"Task {number + 1} of {len(tasks.ends)}, {tasks.ends[number]} classes"
             progress.note(f"{place}: {figures}")
+    return model
 
 
 @torch.no_grad()
-def _evaluate(model: Model, tasks: _Tasks, number: int, execution: Execution) -> dict[str, Any]:
-    started, ends = time.monotonic(), tasks.ends[: number + 1]
-    images = tasks.test[tasks.test.labels < ends[-1]]
-    embeddings = Embedder(model.method.encoder(), execution)(images)
-    scores = {
-        name: metrics.score(images.labels, classifier.labels(embeddings).numpy(), ends)
-        for name, classifier in model.method.classifiers().items()
-    }
+def _evaluate(model: Model, tasks: Tasks, number: int, execution: Execution) -> dict[str, Any]:
+    started, right = time.monotonic(), defaultdict(list)
+    for index, lesson in enumerate(tasks.lessons[: number + 1]):
+        if index == 0 or model.method.needs_identity:
+            view = model.view(index if model.method.needs_identity else None)
+            embedder = Embedder(view.encoder, execution)
+            column_of = {name: column for column, name in enumerate(view.classes)}
+        embeddings = embedder(lesson.test)
+        columns = torch.tensor([column_of[name] for name in lesson.names])
+        for name, classifier in view.classifiers.items():
+            predicted = classifier.labels(embeddings, columns if tasks.task_identity else None)
+            right[name].append((predicted == columns[lesson.test.labels]).numpy())
+    scores = {name: metrics.score(each, tasks.task_identity) for name, each in right.items()}
     event = model.record.history[-1]
     return {
         "scores": scores,
         "learn_seconds": event["seconds"],
         "evaluate_seconds": time.monotonic() - started,
         "stages": event["stages"],
+    }
+
+
+def _by_task(model: Model) -> dict[str, Any]:
+    method = model.method
+    if not isinstance(method, TaskMethod):
+        return {}
+    shared, per_task = method.parameter_counts()
+    inhibits = method.settings.task_layers and method.settings.inhibition
+    return {
+        "descriptors": [task.descriptor for task in model.record.known_tasks],
+        "parameters": {"shared": shared, "per_task": per_task},
+        "channel_gains": method.channel_gains.double().round(decimals=3).tolist()
+        if inhibits
+        else [],
     }
 
 

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from sril.errors import SrilError, first_line
 from sril.files import replacing
-from sril.learner.model import Model
+from sril.learner.model import View
 from sril.learner.prediction import Decision
+from sril.learner.state import Record
 from sril.networks.backbone import as_images
 from sril.training.randomness import generator
 from sril.version import __version__
@@ -24,33 +25,33 @@ _LARGEST_FILE_BYTES = 2**31 - 2**24
 
 
 class _Shipped(nn.Module):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, view: View) -> None:
         super().__init__()
-        self.encoder = model.method.encoder()
-        self.decision = Decision(model)
+        self.encoder = view.encoder
+        self.decision = Decision(view)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self.decision(self.encoder(as_images(pixels)))
 
 
-def export_onnx(model: Model, path: Path) -> None:
+def export_onnx(view: View, record: Record, path: Path) -> None:
     if path.suffix.lower() != ".onnx" or path.is_dir():
         raise SrilError(f"the export must be a file that ends in .onnx, not {path}")
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise SrilError("export needs the onnx extra: pip install onnx onnxruntime onnxscript")
-    shipped = deepcopy(_Shipped(model)).eval().requires_grad_(False)
+    shipped = deepcopy(_Shipped(view)).eval().requires_grad_(False)
     if sum(tensor.nbytes for tensor in shipped.state_dict().values()) > _LARGEST_FILE_BYTES:
         raise SrilError("this model is past the 2 GiB that one ONNX file can hold")
-    record = model.record
     program = _trace(shipped, _probe(2, record.backbone.image_size))
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with the paths of this computer.
     program.model.metadata_props.update(
-        classes=json.dumps(record.classes),
+        classes=json.dumps(view.classes),
         image_size=str(record.backbone.image_size),
         mean=json.dumps(record.backbone.mean),
         std=json.dumps(record.backbone.std),
-        unknown_below=json.dumps(record.calibration.unknown_below),
+        unknown_below=json.dumps(view.calibration.unknown_below),
+        task=json.dumps(view.descriptor),
         method=record.method,
         sril_version=__version__,
     )

@@ -1,5 +1,6 @@
 """The public `Learner`: the verbs, with undo and all-or-nothing updates."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -55,74 +56,95 @@ class Learner:
         self._execution = execution
         self._earlier: list[State] = []
         self._revisions: set[str] = set()
-        self._cached_predictor: Predictor | None = None
+        self._cached_predictor: tuple[int | None, Predictor] | None = None
 
     @property
     def classes(self) -> list[str]:
-        return list(self._model.record.classes)
+        return list(dict.fromkeys(self._model.record.classes))
+
+    @property
+    def tasks(self) -> list[str]:
+        """The descriptors taught, if the method works by task."""
+        return [task.descriptor for task in self._model.record.known_tasks]
+
+    def classes_of(self, task: str | None) -> list[str]:
+        """The classes that `predict` chooses among."""
+        return self._model.classes_in(self._model.find_task(task))
 
     def learn(
         self,
         photos: Any,
         labels: Any = None,
         *,
+        task: str | None = None,
         max_drop: float | None = None,
         skip_bad: bool = False,
     ) -> Verdict:
         """Learn from a folder of class folders, a CSV, a data set, or images and their labels.
 
+        `task` describes them in words, for `alice` and the other methods that work by task.
         Raises `SrilError`, and changes nothing, if a photo cannot be used (unless `skip_bad`) or
         if the old classes would lose more than `max_drop` points of accuracy.
         """
         if max_drop is not None and not 0 <= max_drop <= 100:
             raise SrilError(f"max_drop is in points of accuracy, 0 to 100, not {max_drop}")
         model = self._model
+        index = model.find_task(task, may_be_new=True)
         found = sources.labelled(photos, labels, "train", set(self.classes))
         side = model.record.backbone.image_size
-        loaded = load_new(found, side, model.class_of_each_photo(), skip_bad)
+        loaded = load_new(found, side, model.class_of_each_photo(index), skip_bad)
         verdict = Verdict()
         if len(loaded.images):
             with self._update():
-                verdict = model.learn(loaded.images, loaded.class_names, Trainer(self._execution))
+                trainer = Trainer(self._execution)
+                verdict = model.learn(loaded.images, loaded.class_names, trainer, task)
                 if max_drop is not None:
                     verdict.require_drop_at_most(max_drop)
         elif not loaded.repeats:
             raise SrilError("there are no usable photos to learn from")
         return replace(verdict, repeats=loaded.repeats, skipped=list(loaded.problems))
 
-    def predict(self, images: Any, top: int = 5) -> list[Prediction]:
+    def predict(self, images: Any, top: int = 5, *, task: str | None = None) -> list[Prediction]:
         """One prediction for each path, PIL image or array; a folder gives one for each photo."""
-        return list(self.predict_each(images, top))
+        return list(self.predict_each(images, top, task=task))
 
-    def predict_each(self, images: Any, top: int = 5) -> Iterator[Prediction]:
+    def predict_each(
+        self, images: Any, top: int = 5, *, task: str | None = None
+    ) -> Iterator[Prediction]:
         """As `predict`, yielding predictions as they are made."""
         if top < 1:
             raise SrilError(f"top must be 1 or more, not {top}")
-        return self._predictor().predict(sources.unlabelled(images), top)
+        return self._predictor(task).predict(sources.unlabelled(images), top)
 
     def evaluate(
         self,
         photos: Any,
         labels: Any = None,
         *,
+        task: str | None = None,
         skip_bad: bool = False,
         report: AnyPath | None = None,
     ) -> Evaluation:
         """Measure accuracy on labelled photos. `report` names an HTML page of the confusions."""
+        predictor = self._predictor(task)
         found = sources.labelled(photos, labels, "test", set(self.classes))
         page = None if report is None else Path(report).expanduser()
-        return evaluate(self._predictor(), found, self._model.class_of_each_photo(), skip_bad, page)
+        return evaluate(predictor, found, self._model.class_of_each_photo(), skip_bad, page)
 
     def info(self) -> dict[str, Any]:
         record, method = self._model.record, self._model.method
-        per_class = self._model.taught.labels.bincount(minlength=len(record.classes)).tolist()
+        per_class = Counter(record.classes[label] for label in self._model.taught.labels.tolist())
         return {
             "method": record.method,
             "backbone": method.settings.backbone,
             "image_size": record.backbone.image_size,
             "seed": record.seed,
             "classes": self.classes,
-            "photos_per_class": dict(zip(record.classes, per_class, strict=True)),
+            "photos_per_class": {name: per_class[name] for name in self.classes},
+            "tasks": [
+                {**task.model_dump(), "classes": self._model.classes_in(index)}
+                for index, task in enumerate(record.known_tasks)
+            ],
             "stored_images": method.stored_images,
             "stored_embeddings": method.stored_embeddings,
             "trained_weights": method.trains_weights,
@@ -132,39 +154,43 @@ class Learner:
             "history": [dict(event) for event in record.history],
         }
 
-    def forget(self, *classes: Any, photos: Iterable[Any] | AnyPath = ()) -> str:
+    def forget(
+        self, *classes: Any, photos: Iterable[Any] | AnyPath = (), task: str | None = None
+    ) -> str:
         """Remove classes or single photos for good, and with them the undo history.
 
+        With `task`, classes go from that task alone, and naming nothing removes all of it.
         Returns a summary, which says whether trained weights still carry a trace of them.
         """
         listed = [
             c for item in classes for c in (item if isinstance(item, list | tuple) else [item])
         ]
-        names = {self._known(name) for name in listed}
-        class_of = self._model.class_of_each_photo()
-        keys = self._keys_of(photos, class_of)
-        if not names and not keys:
-            raise SrilError("name a class or a photo to forget")
-        remaining = {name for key, name in class_of.items() if key not in keys} - names
-        if not remaining:
-            raise SrilError("that would leave no class; delete the model instead")
-        emptied = set(self.classes) - remaining
+        index = None if task is None else self._model.find_task(task)
+        labels = {label for name in listed for label in self._labels_named(name, index)}
+        keys = self._keys_of(photos, self._model.class_of_each_photo())
+        if not labels and not keys:
+            if index is None:
+                raise SrilError("name a class or a photo to forget")
+            labels = set(self._model.labels_in(index))
         with self._update():
-            gone = self._model.forget(emptied, keys, Trainer(self._execution))
+            gone, emptied = self._model.forget(labels, keys, Trainer(self._execution))
         self._earlier.clear()
         trace = (
             "The trained weights still carry a trace of them; only a new model is free of it."
             if self._model.method.trains_weights
             else "Nothing computed from them remains."
         )
-        what = f"{count(gone, 'photo')} and {count(len(emptied), 'class')}"
+        what = f"{count(gone, 'photo')} and {count(emptied, 'class')}"
         return f"Forgot {what}, and cleared the undo history. {trace}"
 
-    def rename(self, old: Any, new: Any) -> None:
-        old, new = self._known(old), class_name(new)
-        if new in self.classes:
+    def rename(self, old: Any, new: Any, *, task: str | None = None) -> None:
+        """In every task that has the class, unless `task` names one."""
+        index, new = None if task is None else self._model.find_task(task), class_name(new)
+        renamed = self._labels_named(old, index)
+        if new in self._model.classes_in(index):
             raise SrilError(f"there is already a class {new!r}")
-        classes = tuple(new if name == old else name for name in self.classes)
+        names = enumerate(self._model.record.classes)
+        classes = tuple(new if label in renamed else name for label, name in names)
         require_distinct(classes)
         with self._update():
             self._model.note("rename", {"classes": classes})
@@ -179,12 +205,13 @@ class Learner:
         self._model.restore(self._earlier.pop(0))
         self._cached_predictor = None
 
-    def export(self, path: AnyPath) -> None:
+    def export(self, path: AnyPath, *, task: str | None = None) -> None:
         """Write a self-contained ONNX file, checked against PyTorch in ONNX Runtime."""
         from sril.learner.export import export_onnx
 
         self._require_classes()
-        export_onnx(self._model, Path(path).expanduser())
+        view = self._model.view(self._model.find_task(task))
+        export_onnx(view, self._model.record, Path(path).expanduser())
 
     def save(self, path: AnyPath, *, overwrite: bool = False) -> None:
         """Write the model folder, all or nothing.
@@ -208,21 +235,23 @@ class Learner:
         if before.record.classes:
             self._earlier = [before, *self._earlier][:UNDO_DEPTH]
 
-    def _predictor(self) -> Predictor:
+    def _predictor(self, task: str | None) -> Predictor:
         self._require_classes()
-        if self._cached_predictor is None:
-            self._cached_predictor = Predictor(self._model, self._execution)
-        return self._cached_predictor
+        index = self._model.find_task(task)
+        if self._cached_predictor is None or self._cached_predictor[0] != index:
+            self._cached_predictor = index, Predictor(self._model.view(index), self._execution)
+        return self._cached_predictor[1]
 
     def _require_classes(self) -> None:
         if not self._model.record.classes:
             raise SrilError("this learner knows no classes yet; call learn() first")
 
-    def _known(self, label: Any) -> str:
-        name = class_name(label)
-        if name not in self._model.record.classes:
-            raise unknown("class", name, self.classes)
-        return name
+    def _labels_named(self, label: Any, task: int | None) -> set[int]:
+        name, model = class_name(label), self._model
+        labels = {each for each in model.labels_in(task) if model.record.classes[each] == name}
+        if not labels:
+            raise unknown("class", name, model.classes_in(task))
+        return labels
 
     def _keys_of(self, photos: Any, taught: dict[bytes, str]) -> set[bytes]:
         keys = set()

@@ -4,7 +4,8 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +13,12 @@ from torch import Tensor, nn
 
 from sril.data.images import KEY_BYTES, ImageSet, split_keys, surviving
 from sril.data.names import require_distinct
-from sril.learner.calibration import calibrate
-from sril.learner.state import Record, State, put_tensors, tensors_of
+from sril.errors import SrilError
+from sril.learner import descriptors
+from sril.learner.calibration import Calibration, calibrate
+from sril.learner.state import KnownTask, Record, State, put_tensors, tensors_of
 from sril.learner.verdict import UNMEASURED, Verdict, judge
-from sril.methods.base import MethodSettings, Task, Validation
+from sril.methods.base import Identity, MethodSettings, Task, Validation
 from sril.methods.registry import method_named
 from sril.networks.backbone import Backbone
 from sril.networks.catalogue import empty_backbone, is_pretrained, new_backbone
@@ -53,7 +56,21 @@ class _Taught(nn.Module):
         self.register_buffer("predicted", torch.zeros(0, dtype=torch.int64))
 
 
+class View(NamedTuple):
+    """What predicts: the whole model, or one task of it."""
+
+    classes: list[str]
+    calibration: Calibration
+    encoder: nn.Module
+    classifiers: dict[str, Classifier]
+    """The first is the one that predicts."""
+    image_size: int
+    descriptor: str | None
+
+
 class Model(nn.Module):
+    """Where a method takes `task`, it is an index from `find_task`, and None means every class."""
+
     def __init__(self, record: Record, backbone: Backbone) -> None:
         super().__init__()
         kind = method_named(record.method)
@@ -76,6 +93,8 @@ class Model(nn.Module):
         model.restore(state)
         if len(model.taught.labels.unique()) != len(state.record.classes):
             raise ValueError("its class names do not match its tensors")
+        if model.method.known_tasks != len(state.record.known_tasks):
+            raise ValueError("its tasks do not match its tensors")
         return model
 
     def state(self) -> State:
@@ -91,23 +110,54 @@ class Model(nn.Module):
             return tensors
         return {name: tensor.clone() for name, tensor in tensors.items()}
 
-    @property
-    def classifier(self) -> Classifier:
-        return next(iter(self.method.classifiers().values()))
+    def find_task(self, descriptor: Any, may_be_new: bool = False) -> int | None:
+        """A new task's index is the one that it will get."""
+        return descriptors.find(self.record, descriptor, may_be_new)
 
-    def class_of_each_photo(self) -> dict[bytes, str]:
-        names = [self.record.classes[label] for label in self.taught.labels.tolist()]
-        return dict(zip(split_keys(self.taught.keys.numpy()), names, strict=True))
+    def labels_in(self, task: int | None) -> list[int]:
+        if task is None:
+            return list(range(len(self.record.classes)))
+        return self.method.labels_of(task).tolist()
 
-    def learn(self, images: ImageSet, names: list[str], trainer: Trainer) -> Verdict:
-        """One task. `images` are labelled by position in `names`."""
+    def classes_in(self, task: int | None) -> list[str]:
+        return [self.record.classes[label] for label in self.labels_in(task)]
+
+    def view(self, task: int | None) -> View:
+        holder = self.record if task is None else self.record.known_tasks[task]
+        return View(
+            self.classes_in(task),
+            holder.calibration,
+            *self.method.for_task(task),
+            self.record.backbone.image_size,
+            getattr(holder, "descriptor", None),
+        )
+
+    def class_of_each_photo(self, task: int | None = None) -> dict[bytes, str]:
+        rows = self._photos_in(task)
+        names = [self.record.classes[label] for label in self.taught.labels[rows].tolist()]
+        return dict(zip(split_keys(self.taught.keys[rows].numpy()), names, strict=True))
+
+    def learn(
+        self, images: ImageSet, names: list[str], trainer: Trainer, descriptor: Any = None
+    ) -> Verdict:
+        """One turn of learning. `images` are labelled by position in `names`."""
         started, known = time.monotonic(), self.record.classes
-        classes = list(dict.fromkeys([*known, *names]))
+        index = self.find_task(descriptor, may_be_new=True)
+        label_of = {known[label]: label for label in self.labels_in(index)}
+        added = [name for name in names if name not in label_of]
+        label_of |= {name: label for label, name in enumerate(added, len(known))}
+        classes = (*known, *added)
         require_distinct(classes)
         self.method.settings.require_room_for(len(classes))
-        label_of = {name: label for label, name in enumerate(classes)}
         images = images.relabelled(np.array([label_of[name] for name in names]))
         task = Task(images, len(known), len(classes), self.record.tasks, self.record.seed, trainer)
+        known_tasks, facts = self.record.known_tasks, {}
+        if index is not None:
+            if index == len(known_tasks):
+                known_tasks += (KnownTask(descriptor=descriptors.tidy(descriptor)),)
+            facts["task"] = known_tasks[index].descriptor
+            names_as_numbers = np.unique(classes, return_inverse=True)[1]
+            task.identity = Identity(index, facts["task"], names_as_numbers)
         with seeded(task.seed, task.number):
             validation = self.method.learn(task)
 
@@ -115,37 +165,49 @@ class Model(nn.Module):
         taught.keys = torch.cat([taught.keys, torch.from_numpy(images.keys)])
         taught.labels = torch.cat([taught.labels, torch.from_numpy(images.labels)])
         before = np.concatenate([taught.predicted.numpy(), np.full(len(images), UNMEASURED)])
-        self._take_validation(validation)
         self.note(
             "learn",
-            {"classes": tuple(classes), "tasks": task.number + 1},
+            {"classes": classes, "tasks": task.number + 1, "known_tasks": known_tasks},
+            **facts,
             photos=len(images),
-            added_classes=len(classes) - len(known),
+            added_classes=len(added),
             seconds=time.monotonic() - started,
             stages=task.stages,
         )
-        labels, after = taught.labels.numpy(), taught.predicted.numpy()
-        verdict = judge(labels, before, after, classes, len(known), self.method.validated_by)
-        return replace(verdict, photos=len(images))
+        self._take_validation(validation, index)
+        verdict = judge(
+            taught.labels.numpy(),
+            before,
+            taught.predicted.numpy(),
+            {label: name for name, label in label_of.items()},
+            len(known),
+            self.method.validated_by,
+        )
+        others = max(len(known_tasks) - 1, 0)
+        return replace(verdict, photos=len(images), task=facts.get("task"), other_tasks=others)
 
-    def forget(self, names: set[str], photos: set[bytes], trainer: Trainer) -> int:
-        """Remove classes and photos; returns how many photos went."""
-        kept = np.array([name not in names for name in self.record.classes])
-        new_label_of = np.where(kept, kept.cumsum() - 1, -1)
-        classes = tuple(name for name in self.record.classes if name not in names)
-        no_images = ImageSet.of(np.zeros((0, 1, 1, 3), np.uint8), np.zeros(0))
+    def forget(self, labels: set[int], photos: set[bytes], trainer: Trainer) -> tuple[int, int]:
+        """Remove classes, photos, and whatever that empties; returns how many of the first two."""
+        keys, taught_labels = self.taught.keys.numpy(), self.taught.labels.numpy()
+        stays = surviving(keys, taught_labels, photos) & ~np.isin(taught_labels, list(labels))
+        if not stays.any():
+            raise SrilError("that would leave no class; delete the model instead")
         record = self.record
+        kept = np.bincount(taught_labels[stays], minlength=len(record.classes)) > 0
+        new_label_of = np.where(kept, kept.cumsum() - 1, -1)
+        classes = tuple(compress(record.classes, kept))
+        tasks = [t for i, t in enumerate(record.known_tasks) if kept[self.labels_in(i)].any()]
+        no_images = ImageSet.of(np.zeros((0, 1, 1, 3), np.uint8), np.zeros(0))
         task = Task(no_images, len(classes), len(classes), record.tasks, record.seed, trainer)
         validation = self.method.forget(new_label_of, photos, task)
 
-        labels = new_label_of[self.taught.labels.numpy()]
-        stays = surviving(self.taught.keys.numpy(), labels, photos)
         self.taught.keys = self.taught.keys[stays]
-        self.taught.labels = torch.from_numpy(labels[stays])
-        self._take_validation(validation)
-        gone = int((~stays).sum())
-        self.note("forget", {"classes": classes}, photos=gone, removed_classes=len(names))
-        return gone
+        self.taught.labels = torch.from_numpy(new_label_of[taught_labels[stays]])
+        gone, removed = int((~stays).sum()), int((~kept).sum())
+        changes = {"classes": classes, "known_tasks": tuple(tasks)}
+        self.note("forget", changes, photos=gone, removed_classes=removed)
+        self._take_validation(validation, None)
+        return gone, removed
 
     def note(self, action: str, changes: dict[str, Any], **facts: Any) -> None:
         """Change the record, and add the event to its history."""
@@ -153,13 +215,24 @@ class Model(nn.Module):
         history = (*self.record.history, event)
         self.record = self.record.model_copy(update={**changes, "history": history})
 
-    def _take_validation(self, validation: Validation | None) -> None:
+    def _photos_in(self, task: int | None) -> np.ndarray:
+        return np.flatnonzero(np.isin(self.taught.labels.numpy(), self.labels_in(task)))
+
+    def _take_validation(self, validation: Validation | None, task: int | None) -> None:
         predicted = torch.full_like(self.taught.labels, UNMEASURED)
         if validation is not None:
-            row_of = {key: row for row, key in enumerate(split_keys(self.taught.keys.numpy()))}
-            predicted[[row_of[key] for key in split_keys(validation.keys.numpy())]] = (
-                validation.predicted
-            )
+            rows = self._photos_in(task)
+            row_of = dict(zip(split_keys(self.taught.keys[rows].numpy()), rows, strict=True))
+            measured = [int(row_of[key]) for key in split_keys(validation.keys.numpy())]
+            predicted[measured] = validation.predicted
         self.taught.predicted = predicted
-        calibration = calibrate(validation, self.classifier.rough_temperature)
-        self.record = self.record.model_copy(update={"calibration": calibration})
+        changes: dict[str, Any] = {}
+        if not self.method.needs_identity:
+            rough = next(iter(self.method.classifiers().values())).rough_temperature
+            changes["calibration"] = calibrate(validation, rough)
+        # A task's held-out photos are not kept, so its calibration stands until there are more.
+        elif task is not None and (calibration := calibrate(validation, 1.0)).photos:
+            tasks = list(self.record.known_tasks)
+            tasks[task] = tasks[task].model_copy(update={"calibration": calibration})
+            changes["known_tasks"] = tuple(tasks)
+        self.record = self.record.model_copy(update=changes)

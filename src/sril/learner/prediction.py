@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from sril.data.loading import Decoded, chunks, decoded_chunks
 from sril.data.sources import Photos
-from sril.learner.model import Model
+from sril.learner.model import View
 from sril.training.execution import Execution
 from sril.training.inference import Embedder
 
@@ -44,10 +44,10 @@ class Prediction:
 class Decision(nn.Module):
     """Embeddings to (probabilities, unknown, familiarity). Prediction and export share it."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, view: View) -> None:
         super().__init__()
-        calibration = model.record.calibration
-        self.classifier = model.classifier
+        calibration = view.calibration
+        self.classifier = next(iter(view.classifiers.values()))
         self.temperature = calibration.temperature
         self.threshold = calibration.unknown_below
         if self.threshold is None:
@@ -59,11 +59,11 @@ class Decision(nn.Module):
 
 
 class Predictor:
-    def __init__(self, model: Model, execution: Execution) -> None:
-        self.classes = model.record.classes
-        self._side = model.record.backbone.image_size
-        self._embedder = Embedder(model.method.encoder(), execution)
-        self._decision = Decision(model)
+    def __init__(self, view: View, execution: Execution) -> None:
+        self.classes = view.classes
+        self._side = view.image_size
+        self._embedder = Embedder(view.encoder, execution)
+        self._decision = Decision(view)
 
     def predict(self, photos: Photos, top: int) -> Iterator[Prediction]:
         return (prediction for _, prediction in self.with_photos(photos, top))

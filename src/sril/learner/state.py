@@ -9,14 +9,22 @@ from sril.networks.backbone import BackboneSpec
 from sril.settings import Settings
 
 
+class KnownTask(Settings):
+    descriptor: str
+    calibration: Calibration = Calibration()
+
+
 class Record(Settings):
     method: str
     settings: dict[str, Any]
     backbone: BackboneSpec
     seed: int
     classes: tuple[str, ...] = ()
+    """By label. With task identity, a name appears once for each task that has it."""
     tasks: int = 0
+    """How many times it has learned."""
     calibration: Calibration = Calibration()
+    known_tasks: tuple[KnownTask, ...] = ()
     history: tuple[dict[str, Any], ...] = ()
 
 

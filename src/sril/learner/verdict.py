@@ -38,6 +38,9 @@ class Verdict:
     old_accuracy_before: float | None = None
     losses: list[ClassLoss] = field(default_factory=list)
     unmeasured_classes: list[str] = field(default_factory=list)
+    task: str | None = None
+    other_tasks: int = 0
+    """They cannot be measured, and the figures above leave them out."""
 
     @property
     def drop(self) -> float | None:
@@ -51,7 +54,10 @@ class Verdict:
         if not self.photos:
             return [f"Nothing new to learn, so the model is unchanged.{repeats}"]
         added = count(len(self.added_classes), "new class")
-        return [f"Learned {count(self.photos, 'photo')}, with {added}.{repeats}", *self.findings()]
+        task = "" if self.task is None else f" for {self.task!r}"
+        learned = f"Learned {count(self.photos, 'photo')}{task}, with {added}.{repeats}"
+        others = f"Not measured: {count(self.other_tasks, 'other task')}; use `evaluate --task`."
+        return [learned, *self.findings(), *([others] if self.other_tasks else [])]
 
     def findings(self) -> list[str]:
         if not self.measured_by:
@@ -82,6 +88,8 @@ class Verdict:
         return "\n".join(self.lines())
 
     def require_drop_at_most(self, limit: float) -> None:
+        if self.other_tasks:
+            raise UpdateRefused("the drop on other tasks cannot be measured", self)
         if not self.old_classes:
             return
         if self.drop is None:
@@ -103,12 +111,13 @@ def judge(
     labels: np.ndarray,
     before: np.ndarray,
     after: np.ndarray,
-    classes: list[str],
-    old_classes: int,
+    classes: dict[int, str],
+    first_new_label: int,
     measured_by: str,
 ) -> Verdict:
-    """Compare each photo's unfitted prediction before and after an update."""
-    measured, is_old = after != UNMEASURED, labels < old_classes
+    """Compare each photo's unfitted prediction before and after an update to `classes`."""
+    measured, is_old = after != UNMEASURED, labels < first_new_label
+    added = [name for label, name in classes.items() if label >= first_new_label]
     # Before and after are compared on the same photos, where there are any.
     paired = measured & (before != UNMEASURED)
     losses = []
@@ -126,15 +135,15 @@ def judge(
         return 100 * float((predicted == labels)[rows].mean()) if rows.any() else None
 
     return Verdict(
-        added_classes=classes[old_classes:],
-        old_classes=old_classes,
+        added_classes=added,
+        old_classes=len(classes) - len(added),
         measured_by=measured_by if measured.any() else None,
         measured_photos=int(measured.sum()),
         new_accuracy=accuracy(after, measured & ~is_old),
         old_accuracy=accuracy(after, paired if paired.any() else measured & is_old),
         old_accuracy_before=accuracy(before, paired),
         losses=sorted(losses, key=lambda loss: loss.after - loss.before)[:_LOSSES_SHOWN],
-        unmeasured_classes=[name for label, name in enumerate(classes) if label not in covered],
+        unmeasured_classes=[name for label, name in classes.items() if label not in covered],
     )
 
 

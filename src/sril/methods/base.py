@@ -30,6 +30,8 @@ class MethodSettings(Settings):
     """Replace the defaults when the backbone comes trained."""
     benchmark_defaults: ClassVar[dict[str, Any]] = {}
     """Replace the defaults in a benchmark run, which follows a paper's protocol."""
+    tuned: ClassVar[tuple[str, ...]] = ()
+    """The loss weights, and `beta`, that `sril tune` chooses."""
 
     @classmethod
     def fixed(cls) -> set[str]:
@@ -51,6 +53,16 @@ class MethodSettings(Settings):
         return 0
 
 
+@dataclass(frozen=True)
+class Identity:
+    """Which task the images belong to, for a method that is told so at prediction too."""
+
+    index: int
+    descriptor: str
+    names: np.ndarray
+    """For each class, a number that stands for its name. Tasks may share names."""
+
+
 @dataclass
 class Task:
     """One turn of learning, and the method's only way to train or embed."""
@@ -64,6 +76,7 @@ class Task:
     """From 0."""
     seed: int
     trainer: Trainer
+    identity: Identity | None = None
     stages: list[dict[str, Any]] = field(default_factory=list)
 
     @property
@@ -113,6 +126,8 @@ class Method(nn.Module):
     """Whether it edits tensors in place by training, which leaves a trace of each photo."""
     validated_by: ClassVar[str]
     """How `learn` gets its `Validation`, in words."""
+    needs_identity: ClassVar[bool] = False
+    """Whether each task has a descriptor and classes of its own."""
 
     def __init__(self, settings: Any, backbone: Backbone) -> None:
         super().__init__()
@@ -132,6 +147,18 @@ class Method(nn.Module):
     def classifiers(self) -> dict[str, Classifier]:
         """By name. The first is the one that predicts."""
         raise NotImplementedError
+
+    def for_task(self, index: int | None) -> tuple[nn.Module, dict[str, Classifier]]:
+        """The encoder and the classifiers of one task, or with None, of every class."""
+        return self.encoder(), self.classifiers()
+
+    def labels_of(self, index: int) -> Tensor:
+        """One task's classes, for a method that needs identity."""
+        raise NotImplementedError
+
+    @property
+    def known_tasks(self) -> int:
+        return 0
 
     @property
     def stored_images(self) -> int:

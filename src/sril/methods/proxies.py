@@ -1,17 +1,14 @@
 """PODNet's handling of proxies, which SRIL inherits: imprinting and balanced fine-tuning."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sril.data.images import rows_by_class
 from sril.methods.base import Task
 from sril.methods.rehearsal import Rehearsal
 from sril.networks.backbone import unit
-from sril.training.stage import Objective, Schedule
+from sril.training.stage import Objective, Schedule, paused
 
 
 def proxy_centres(embeddings: Tensor, proxies: int) -> Tensor:
@@ -42,22 +39,10 @@ def imprint_proxies(method: Rehearsal, task: Task) -> None:
             weight[label] = length * proxy_centres(embeddings[rows], weight.shape[1])
 
 
-@contextmanager
-def training_only(module: nn.Module, trained: list[nn.Parameter]) -> Iterator[None]:
-    paused = [p for p in module.parameters() if p.requires_grad and p not in set(trained)]
-    for parameter in paused:
-        parameter.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in paused:
-            parameter.requires_grad_(True)
-
-
 def fine_tune_balanced(method: Rehearsal, task: Task, epochs: int, lr: float) -> None:
     """Train every class's weights on the exemplars alone. Batch-norm statistics keep moving."""
     network = method.network
     schedule = Schedule(epochs, method.settings.batch_size, lr, "constant")
     stage = method.stage("balancing", Objective(network), method.exemplars(task), schedule)
-    with training_only(network, list(network.head.per_class_parameters().values())):
+    with paused(set(network.parameters()) - set(network.head.per_class_parameters().values())):
         task.train(stage)

@@ -8,45 +8,25 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from sril.data.images import ImageSet, rows_by_class, surviving
+from sril.data.images import ImageSet
 from sril.errors import SrilError
 from sril.memory import Memory, herded, trimmed
-from sril.methods.base import Method, MethodSettings, Task, Validation
+from sril.methods.base import Task, Validation
 from sril.methods.discriminant import fit_discriminant
-from sril.methods.near_duplicates import similar_groups, typical_distance
 from sril.methods.samples import Samples
+from sril.methods.trained import LARGEST_HELD_OUT_SHARE, Trained, TrainingSettings
 from sril.networks.backbone import Backbone, unit
 from sril.networks.classifiers import Classifier, Discriminant, NearestMean, OnColumns, TrainedHead
 from sril.networks.encoders import FinalEmbedding, PooledLayersThenEmbedding
 from sril.networks.heads import Head, LinearHead, LocalSimilarityHead, Network
-from sril.training.augment import Augmentation, Crop
-from sril.training.stage import Decay, Objective, Optimiser, Schedule, Stage, suitable_lr_scale
+from sril.training.stage import Objective, Stage
 
 UNLIMITED = sys.maxsize
-_LARGEST_HELD_OUT_SHARE = 0.2
-_HELD_OUT_GROUP_SIZE = 3
 
 
-class RehearsalSettings(MethodSettings):
-    backbone: str = "resnet18.a1_in1k"
-    epochs: int = Field(160, ge=1)
-    first_epochs: int | None = Field(None, ge=1)
-    batch_size: int = Field(128, ge=2, le=2**16)
-    lr: float = Field(0.1, gt=0)
-    backbone_lr_scale: float | None = Field(1.0, ge=0)
-    """None suits it to the size of the backbone's weights."""
-    decay: Decay = "cosine"
-    momentum: float = Field(0.9, ge=0, lt=1)
-    weight_decay: float = Field(5e-4, ge=0)
-    gradient_clamp: float = Field(5.0, gt=0)
-
-    crop: Crop = "pad"
-    flip: bool = True
-    brightness: float = Field(63 / 255, ge=0, le=1)
-
+class RehearsalSettings(TrainingSettings):
     memory: int = Field(20, ge=0)
     memory_total: int | None = Field(None, ge=1)
-    holdout: int = Field(3, ge=0)
 
     head: Literal["linear", "lsc"] = "linear"
     proxies: int = Field(10, ge=1, le=1000)
@@ -56,15 +36,10 @@ class RehearsalSettings(MethodSettings):
     lsc_margin: float | None = Field(None, ge=0)
     classifier: Literal["cnn", "nme", "discriminant"] = "cnn"
 
-    benchmark_defaults: ClassVar[dict[str, Any]] = {"holdout": 0}
     pretrained_defaults: ClassVar[dict[str, Any]] = {
+        **TrainingSettings.pretrained_defaults,
         "first_epochs": 8,
         "epochs": 4,
-        "batch_size": 32,
-        "backbone_lr_scale": None,
-        "weight_decay": 1e-4,
-        "decay": "cosine",
-        "crop": "resize",
         "head_scale": 8.0,
         "classifier": "discriminant",
     }
@@ -82,22 +57,15 @@ class RehearsalSettings(MethodSettings):
         if self.classifier != "cnn" and not self.quota(classes):
             raise SrilError(f"{self.classifier} needs stored images; set memory, or classifier=cnn")
 
-    def schedule(self, first_task: bool) -> Schedule:
-        epochs = (self.first_epochs if first_task else None) or self.epochs
-        return Schedule(epochs, self.batch_size, self.lr, self.decay)
-
     def planned_steps(self, new_images: int, old_images: int, old_classes: int) -> int:
         stored = min(old_images, old_classes * self.quota(max(old_classes, 1)))
-        schedule = self.schedule(first_task=not old_classes)
-        return schedule.epochs * schedule.steps_per_epoch(new_images + stored)
+        return self.schedule(first_task=not old_classes).steps(new_images + stored)
 
 
-class Rehearsal(Method):
+class Rehearsal(Trained):
     """Subclasses write `train_task`; herding, prototypes and held-out photos are done here."""
 
     settings: RehearsalSettings
-    trains_weights = True
-    validated_by = "held-out photos"
 
     def __init__(self, settings: RehearsalSettings, backbone: Backbone) -> None:
         super().__init__(settings, backbone)
@@ -123,16 +91,6 @@ class Rehearsal(Method):
             chosen.learn_head_scale,
             chosen.lsc_margin,
         )
-
-    def stage(self, name: str, objective: Objective, images: ImageSet, schedule: Schedule) -> Stage:
-        """A stage with this method's optimiser and augmentation."""
-        chosen = self.settings
-        scale = chosen.backbone_lr_scale
-        if scale is None:
-            scale = suitable_lr_scale(self.network.backbone)
-        optimiser = Optimiser(chosen.momentum, chosen.weight_decay, chosen.gradient_clamp, scale)
-        augmentation = Augmentation(chosen.crop, chosen.flip, chosen.brightness)
-        return Stage(name, objective, images, schedule, optimiser, augmentation)
 
     def main_stage(self, task: Task, objective: Objective) -> Stage:
         """The task's images and the memory, shuffled together."""
@@ -161,8 +119,7 @@ class Rehearsal(Method):
     def forget(self, new_label_of: np.ndarray, photos: set[bytes], task: Task) -> Validation | None:
         self.network.head.keep_classes(torch.from_numpy(np.flatnonzero(new_label_of >= 0)))
         for memory in (self.memory, self.held_out):
-            images = memory.images.relabelled(new_label_of)
-            memory.store(images[surviving(images.keys, images.labels, photos)])
+            memory.forget(new_label_of, photos)
         return self._refit_and_validate(task)
 
     def embed(self, task: Task, images: ImageSet) -> Tensor:
@@ -189,20 +146,11 @@ class Rehearsal(Method):
 
     def _hold_out(self, task: Task) -> None:
         """Move a few of the task's photos, with all their near-duplicates, out of training."""
-        share = int(_LARGEST_HELD_OUT_SHARE * self.settings.quota(task.classes))
+        share = int(LARGEST_HELD_OUT_SHARE * self.settings.quota(task.classes))
         wanted = min(self.settings.holdout, share)
         held = trimmed(self.held_out.images, np.full(task.classes, wanted))
-        taken = np.zeros(len(task.images), bool)
-        if wanted:
-            embeddings = self.embed(task, task.images)
-            typical = typical_distance(embeddings)
-            already = np.bincount(held.labels, minlength=task.classes)
-            for label, rows in rows_by_class(task.images.labels).items():
-                room = min(wanted - already[label], int(_LARGEST_HELD_OUT_SHARE * len(rows)))
-                for group in similar_groups(embeddings[rows], typical, _HELD_OUT_GROUP_SIZE):
-                    if len(group) <= room:
-                        taken[rows[group]] = True
-                        room -= len(group)
+        already = np.bincount(held.labels, minlength=task.classes)
+        taken = self.choose_held_out(task, wanted - already)
         self.held_out.store(held + task.images[taken])
         task.images = task.images[~taken]
 

@@ -35,6 +35,7 @@ class SrilSettings(RehearsalSettings):
     finetune_lr: float = Field(0.05, gt=0)
     imprint_first_task: bool = False
 
+    tuned = ("lambda_gfd", "lambda_th")
     benchmark_defaults: ClassVar[dict[str, Any]] = {
         **RehearsalSettings.benchmark_defaults,
         "max_delta": None,

@@ -1,5 +1,6 @@
 """What every backbone offers."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -32,6 +33,8 @@ class Backbone(nn.Module):
 
     width: int
     """The length of the embedding."""
+    map_width: int
+    """The channels of the last map."""
     class_tokens: int = 0
     """How many leading positions of a map are not part of the picture."""
     mean: Tensor
@@ -54,6 +57,12 @@ class Backbone(nn.Module):
         if feature_map.ndim == 3:
             return feature_map
         return feature_map.permute(0, 2, 3, 1).flatten(1, 2)
+
+
+def as_grid(patches: Tensor) -> Tensor:
+    """(sample, position, channel) as (sample, row, column, channel)."""
+    side = math.isqrt(patches.shape[1])
+    return patches[:, : side * side].unflatten(1, (side, side))
 
 
 def as_images(pixels: Tensor) -> Tensor:

@@ -5,13 +5,19 @@ import torch
 from sril.errors import SrilError, first_line
 from sril.networks.backbone import Backbone, BackboneSpec
 from sril.networks.cifar_resnet import BLOCKS_PER_STAGE, CIFAR_MEAN, CIFAR_STD, CifarResNet
+from sril.networks.small_image import ConvNet, SmallImageResNet18
 from sril.networks.vit import DINOV2_SHAPES, PATCH, DinoV2
 
 _CIFAR_SIZE = 32
+_FROM_SCRATCH: dict[str, type[Backbone]] = {
+    **dict.fromkeys(BLOCKS_PER_STAGE, CifarResNet),
+    "resnet18-cifar": SmallImageResNet18,
+    "convnet3": ConvNet,
+}
 
 
 def is_pretrained(name: str) -> bool:
-    return name not in BLOCKS_PER_STAGE
+    return name not in _FROM_SCRATCH
 
 
 def new_backbone(name: str, weights: str | None, image_size: int | None) -> Backbone:
@@ -19,7 +25,7 @@ def new_backbone(name: str, weights: str | None, image_size: int | None) -> Back
         if weights:
             raise SrilError(f"{name} is trained from scratch, so it takes no weights file")
         size = image_size or _CIFAR_SIZE
-        return CifarResNet(
+        return empty_backbone(
             BackboneSpec(architecture=name, image_size=size, mean=CIFAR_MEAN, std=CIFAR_STD)
         )
     from sril.networks.timm_backbone import TimmBackbone, pretrained_model
@@ -42,7 +48,7 @@ def new_backbone(name: str, weights: str | None, image_size: int | None) -> Back
 def empty_backbone(spec: BackboneSpec) -> Backbone:
     """The architecture, for saved tensors to be put into."""
     if not is_pretrained(spec.architecture):
-        return CifarResNet(spec)
+        return _FROM_SCRATCH[spec.architecture](spec)
     if spec.architecture in DINOV2_SHAPES:
         with torch.device("meta"):
             return DinoV2(spec)

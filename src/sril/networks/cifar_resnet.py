@@ -11,10 +11,10 @@ CIFAR_STD = (0.2675, 0.2565, 0.2761)
 _WIDTHS = (16, 32, 64)
 
 
-def _convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
-    convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
-    nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
-    return convolution
+def convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
+    layer = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+    nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+    return layer
 
 
 class _Block(nn.Module):
@@ -23,9 +23,9 @@ class _Block(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.added_channels = outputs - inputs
-        self.conv1 = _convolution(inputs, outputs, stride=2 if self.added_channels else 1)
+        self.conv1 = convolution(inputs, outputs, stride=2 if self.added_channels else 1)
         self.norm1 = nn.BatchNorm2d(outputs)
-        self.conv2 = _convolution(outputs, outputs)
+        self.conv2 = convolution(outputs, outputs)
         self.norm2 = nn.BatchNorm2d(outputs)
         nn.init.zeros_(self.norm2.weight)
 
@@ -41,12 +41,10 @@ class CifarResNet(Backbone):
         super().__init__(spec)
         depth = BLOCKS_PER_STAGE[spec.architecture]
         outputs = [width for width in _WIDTHS for _ in range(depth)]
-        self.stem = nn.Sequential(
-            _convolution(3, outputs[0]), nn.BatchNorm2d(outputs[0]), nn.ReLU()
-        )
+        self.stem = nn.Sequential(convolution(3, outputs[0]), nn.BatchNorm2d(outputs[0]), nn.ReLU())
         self.blocks = nn.ModuleList(map(_Block, [outputs[0], *outputs], outputs))
         self.mapped_blocks = (depth, 2 * depth, 3 * depth - 1, 3 * depth)
-        self.width = outputs[-1]
+        self.width = self.map_width = outputs[-1]
 
     def features(self, normalised: Tensor) -> Features:
         x, maps = self.stem(normalised), []

@@ -21,8 +21,12 @@ class Classifier(nn.Module):
     def logits(self, embedding: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def labels(self, embeddings: Tensor) -> Tensor:
-        return torch.cat([self.logits(rows).argmax(1) for rows in embeddings.split(ROWS_AT_ONCE)])
+    def labels(self, embeddings: Tensor, among: Tensor | None = None) -> Tensor:
+        """The best class for each row, of all or of those listed in `among`."""
+        chunks = map(self.logits, embeddings.split(ROWS_AT_ONCE))
+        if among is None:
+            return torch.cat([logits.argmax(1) for logits in chunks])
+        return torch.cat([among[logits[:, among].argmax(1)] for logits in chunks])
 
 
 class TrainedHead(Classifier):
@@ -35,6 +39,15 @@ class TrainedHead(Classifier):
 
     def logits(self, embedding: Tensor) -> Tensor:
         return self.head.logits(embedding)[:, : self.classes]
+
+
+class Linear(Classifier):
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        super().__init__()
+        self.weight, self.bias = (nn.Parameter(t.detach(), False) for t in (weight, bias))
+
+    def logits(self, embedding: Tensor) -> Tensor:
+        return embedding @ self.weight.T + self.bias
 
 
 class OnColumns(Classifier):

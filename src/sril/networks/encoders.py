@@ -1,12 +1,10 @@
 """From a backbone's outputs to the one vector that a classifier reads."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sril.networks.backbone import Backbone, unit
+from sril.networks.backbone import Backbone, as_grid, unit
 
 
 class FinalEmbedding(nn.Module):
@@ -54,7 +52,7 @@ class PooledLayersThenEmbedding(PooledLayers):
 
 
 def _middle(patches: Tensor) -> Tensor:
-    side = math.isqrt(patches.shape[1])
-    grid = patches[:, : side * side].unflatten(1, (side, side))
+    grid = as_grid(patches)
+    side = grid.shape[1]
     margin = (side + 1) // 4
     return grid[:, margin : side - margin, margin : side - margin]

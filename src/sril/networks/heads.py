@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sril.networks.backbone import Backbone, unit
+from sril.networks.backbone import Backbone, Features, unit
 
 _FIRST_CAPACITY = 128
 ABSENT = -1e4
@@ -137,8 +137,11 @@ class Network(nn.Module):
         self.backbone = backbone
         self.head = head
 
+    def features(self, images: Tensor) -> Features:
+        return self.backbone(images)
+
     def forward(self, images: Tensor) -> Output:
-        embedding, maps = self.backbone(images)
+        embedding, maps = self.features(images)
         embedding = embedding.float()
         with torch.autocast(images.device.type, enabled=False):
             return Output(self.head(embedding), embedding, maps)

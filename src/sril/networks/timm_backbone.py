@@ -29,7 +29,8 @@ class TimmBackbone(Backbone):
         self.mapped_layers = [layers[index] for index in evenly_spaced(len(layers))]
         with torch.no_grad():
             probe = torch.zeros(1, 3, spec.image_size, spec.image_size)
-            self.width = self.eval().features(probe).embedding.shape[1]
+            embedding, maps = self.eval().features(probe)
+        self.width, self.map_width = embedding.shape[1], self.by_position(maps[-1]).shape[2]
 
     def features(self, normalised: Tensor) -> Features:
         maps: list[Tensor] = []

@@ -59,6 +59,7 @@ class DinoV2(Backbone):
     def __init__(self, spec: BackboneSpec) -> None:
         super().__init__(spec)
         self.width, depth, heads = DINOV2_SHAPES[spec.architecture]
+        self.map_width = self.width
         positions = (spec.image_size // PATCH) ** 2 + 1
         self.cls_token = nn.Parameter(torch.zeros(1, 1, self.width))
         self.pos_embed = nn.Parameter(torch.zeros(1, positions, self.width))

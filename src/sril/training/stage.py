@@ -1,6 +1,8 @@
 """What a method hands to the loop: an objective, images and a schedule."""
 
 import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -42,8 +44,28 @@ class Objective(nn.Module):
         """By parameter name, a factor on its update. 0 freezes an entry, decay included."""
         return {}
 
+    def decay_origins(self) -> dict[str, Tensor]:
+        """By parameter name, what weight decay pulls towards in place of zero."""
+        return {}
+
     def before_update(self, signals: Signals) -> None:
         """Edit weights in place, after the gradients are known and before they are applied."""
+
+    def after_update(self, gradients: dict[str, Tensor], lr: Tensor) -> None:
+        """Edit weights or buffers in place. `gradients` are the loss's, by parameter name."""
+
+
+@contextmanager
+def paused(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+    """Leave these out of any stage that trains meanwhile."""
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    for parameter in trained:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_(True)
 
 
 @dataclass(frozen=True)
@@ -73,13 +95,20 @@ class Schedule:
     batch_size: int
     lr: float
     decay: Decay = "cosine"
+    part: tuple[float, float] = (0, 1)
+    """Where this stage starts and ends, if several share one run of the learning rate."""
 
     def steps_per_epoch(self, images: int) -> int:
         return math.ceil(images / self.batch_size)
 
+    def steps(self, images: int) -> int:
+        start, end = (round(at * self.epochs * self.steps_per_epoch(images)) for at in self.part)
+        return max(end - start, 1)
+
     def rates(self, steps: int) -> Tensor:
         """The learning rate of each step."""
-        elapsed = torch.arange(steps, dtype=torch.float64) / steps
+        start, end = self.part
+        elapsed = start + (end - start) * torch.arange(steps, dtype=torch.float64) / steps
         factors = {
             "cosine": (1 + torch.cos(math.pi * elapsed)) / 2,
             "steps": 0.1 ** ((elapsed >= 0.5).double() + (elapsed >= 0.75)),
@@ -100,7 +129,7 @@ class Stage:
 
     @property
     def steps(self) -> int:
-        return self.schedule.epochs * self.schedule.steps_per_epoch(len(self.images))
+        return self.schedule.steps(len(self.images))
 
     @property
     def trains_backbone(self) -> bool:

@@ -35,6 +35,7 @@ class Step(nn.Module):
             signals = {name: value.detach().float() for name, value in signals.items()}
             self.objective.before_update(signals)
             self._update(weights, gradients, lr)
+            self.objective.after_update(dict(zip(self.trained_names, gradients, strict=True)), lr)
         return signals
 
     def _update(self, weights: list[Tensor], gradients: tuple[Tensor, ...], lr: Tensor) -> None:
@@ -43,8 +44,13 @@ class Step(nn.Module):
         clamped = torch._foreach_clamp_max(
             torch._foreach_clamp_min(gradients, -sgd.clamp), sgd.clamp
         )
+        origins = self.objective.decay_origins()
+        decayed = [
+            weight - origins[name] if name in origins else weight
+            for name, weight in zip(self.trained_names, weights, strict=True)
+        ]
         torch._foreach_mul_(momenta, sgd.momentum)
-        torch._foreach_add_(momenta, torch._foreach_add(clamped, weights, alpha=sgd.weight_decay))
+        torch._foreach_add_(momenta, torch._foreach_add(clamped, decayed, alpha=sgd.weight_decay))
         scales, backbone_lr = self.objective.update_scales(), lr * sgd.backbone_lr_scale
         rates = []
         for name in self.trained_names:

@@ -1,0 +1,94 @@
+"""A benchmark, cut into tasks as a protocol says."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from sril.data import conditions
+from sril.data.benchmarks import Benchmark, class_order
+from sril.data.images import ImageSet, rows_by_class
+from sril.data.names import LONGEST_NAME
+from sril.errors import SrilError
+from sril.experiments.recipe import Protocol
+from sril.methods.base import MethodSettings
+
+
+class Lesson(NamedTuple):
+    """One task. Its images are labelled by position in `names`."""
+
+    descriptor: str
+    train: ImageSet
+    test: ImageSet
+    names: list[str]
+
+
+@dataclass(frozen=True)
+class Tasks:
+    lessons: list[Lesson]
+    order: list[int]
+    names: list[str]
+    ends: list[int]
+    """How many class names are known after each task."""
+    task_identity: bool
+    training_images: int
+    fingerprint: str
+
+    @classmethod
+    def of(cls, benchmark: Benchmark, protocol: Protocol, order_number: int) -> "Tasks":
+        if protocol.validation:
+            benchmark = benchmark.on_validation(protocol.validation)
+        ends = protocol.task_ends(len(benchmark.class_names))
+        order = class_order(protocol.data, len(benchmark.class_names), order_number)
+        train, test = (s.relabelled(np.argsort(order)) for s in (benchmark.train, benchmark.test))
+        order = order[: ends[-1]]
+        names = [benchmark.class_names[label] for label in order]
+        if protocol.conditions:
+            lessons = _by_condition(train, test, names, protocol.conditions)[: len(ends)]
+        else:
+            lessons = _by_class(train, test, names, ends)
+        fingerprint = train.fingerprint() + test.fingerprint()
+        return cls(lessons, order, names, ends, protocol.task_identity, len(train), fingerprint)
+
+    def planned_steps(self, settings: MethodSettings) -> list[int]:
+        sizes = [len(lesson.train) for lesson in self.lessons]
+        before = zip(sizes, np.cumsum([0, *sizes]).tolist(), [0, *self.ends], strict=False)
+        return [settings.planned_steps(*counts) for counts in before]
+
+
+def _classes(images: ImageSet, start: int, end: int) -> ImageSet:
+    chosen = images[(start <= images.labels) & (images.labels < end)]
+    return chosen.relabelled(np.arange(end) - start)
+
+
+def _by_class(train: ImageSet, test: ImageSet, names: list[str], ends: list[int]) -> list[Lesson]:
+    return [
+        Lesson(
+            f"task {number}: {', '.join(names[start:end])}"[:LONGEST_NAME],
+            _classes(train, start, end),
+            _classes(test, start, end),
+            names[start:end],
+        )
+        for number, (start, end) in enumerate(pairwise([0, *ends]), start=1)
+    ]
+
+
+def _by_condition(
+    train: ImageSet, test: ImageSet, names: list[str], listed: tuple[conditions.Condition, ...]
+) -> list[Lesson]:
+    trains, tests = (_dealt(_classes(s, 0, len(names)), len(listed)) for s in (train, test))
+    return [
+        Lesson(conditions.descriptor_of(c), conditions.under(c, a), conditions.under(c, b), names)
+        for c, a, b in zip(listed, trains, tests, strict=True)
+    ]
+
+
+def _dealt(images: ImageSet, hands: int) -> list[ImageSet]:
+    """Each class's images, dealt out in turn."""
+    hand = np.zeros(len(images), np.int64)
+    for label, rows in rows_by_class(images.labels).items():
+        if len(rows) < hands:
+            raise SrilError(f"{hands} conditions need {hands} images or more of every class")
+        hand[rows] = (label + np.arange(len(rows))) % hands
+    return [images[hand == number] for number in range(hands)]

@@ -1,0 +1,1 @@
+"""Task-incremental methods: each task has a descriptor, which is given at prediction too."""
