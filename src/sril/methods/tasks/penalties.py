@@ -54,7 +54,7 @@ class Ewc(_Sampled):
 
 
 class MasSettings(SampledSettings):
-    lambda_mas: float = Field(1.0, ge=0)
+    lambda_mas: float = Field(0.35, ge=0)
     tuned = ("lambda_mas",)
 
 
@@ -73,7 +73,7 @@ class Mas(_Sampled):
 
 
 class SiSettings(TaskSettings):
-    lambda_si: float = Field(10.0, ge=0)
+    lambda_si: float = Field(640.0, ge=0)
     tuned = ("lambda_si",)
 
 
