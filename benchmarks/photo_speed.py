@@ -87,11 +87,11 @@ def latency(sources: list[Path], work: Path) -> None:
 
 
 def memory(sources: list[Path], work: Path) -> None:
-    """At 56 pixels, to be quick. The embeddings kept are as long as at 224."""
+    """At 42 pixels, to be quick. The embeddings kept are as long as at 224."""
     for count in (5_000, 50_000):
         photos = make_photos(sources, work / str(count), count, lambda picture: picture.reduce(4))
         model = work / f"{count} model"
-        _, learning = measure(*SRIL, "learn", model, photos, "--set", "image_size=56")
+        _, learning = measure(*SRIL, "learn", model, photos, "--set", "image_size=42")
         _, predicting = measure(*SRIL, "predict", model, photos, "--json")
         size = sum(file.stat().st_size for file in model.iterdir()) / 2**20
         peaks = f"learn {learning:.0f} MB, predict {predicting:.0f} MB"

@@ -2,9 +2,14 @@ import os
 import sys
 
 import pytest
+import torch
 from support import write_photos
 
 from sril.cli import main
+
+# Tests run in several processes, whose threads would otherwise fight over the cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 import pytest
-from support import labelled, python, quick_learner, write_photos
+from support import labelled, python, quick_learner, reopened, write_photos
 
 import sril
 from sril.learner import folder
@@ -140,7 +140,7 @@ def test_damage_is_a_clear_error(learner, edit, message):
 @pytest.mark.parametrize("stored", sorted(STORED.glob("*/*/")), ids=lambda path: path.name)
 def test_models_of_every_released_format_open_whole(stored):
     """Each was taught cat and dog, then ant. They are never regenerated."""
-    learner = sril.load(shutil.copytree(stored, "model"))
+    learner = reopened(shutil.copytree(stored, "model"))
     assert learner.evaluate(*labelled({"ant": 9, "cat": 9, "dog": 9}, draw=1)).accuracy > 80
     learner.undo()
     learner.learn(*labelled({"bee": 6}))
