@@ -202,6 +202,17 @@ def test_ablations_on_the_deep_backbones(backbone, without):
     assert any(".contextual." in name for name in state) == (without != "contextual")
 
 
+@pytest.mark.parametrize("method", ["alice", "lwf"])
+def test_bfloat16_follows_float32(method):
+    scores = []
+    for precision in ("bfloat16", "float32"):
+        learner = quick_learner(method, "convnet3", precision=precision, holdout=0, lr=0.005)
+        for task, names in (("first", "ab"), ("second", "cd"), ("first", "e")):
+            learner.learn(*labelled(dict.fromkeys(names, 8)), task=task)
+        scores.append(dict(learner.predict(pictures("a", 1, draw=1), task="first")[0].top))
+    assert scores[0] == pytest.approx(scores[1], abs=0.1)
+
+
 def test_the_compiled_step_matches_eager_and_serves_every_task():
     if Execution.choose("cpu").compile is False:
         pytest.skip("needs a compiler")

@@ -123,13 +123,12 @@ class Model(nn.Module):
         return [self.record.classes[label] for label in self.labels_in(task)]
 
     def view(self, task: int | None) -> View:
-        holder = self.record if task is None else self.record.known_tasks[task]
         return View(
             self.classes_in(task),
-            holder.calibration,
+            self._calibration(task),
             *self.method.for_task(task),
             self.record.backbone.image_size,
-            getattr(holder, "descriptor", None),
+            None if task is None else self.record.known_tasks[task].descriptor,
         )
 
     def class_of_each_photo(self, task: int | None = None) -> dict[bytes, str]:
@@ -183,8 +182,13 @@ class Model(nn.Module):
             len(known),
             self.method.validated_by,
         )
-        others = max(len(known_tasks) - 1, 0)
-        return replace(verdict, photos=len(images), task=facts.get("task"), other_tasks=others)
+        return replace(
+            verdict,
+            photos=len(images),
+            calibrated=self._calibration(index).photos > 0,
+            task=facts.get("task"),
+            other_tasks=max(len(known_tasks) - 1, 0),
+        )
 
     def forget(self, labels: set[int], photos: set[bytes], trainer: Trainer) -> tuple[int, int]:
         """Remove classes, photos, and whatever that empties; returns how many of the first two."""
@@ -214,6 +218,9 @@ class Model(nn.Module):
         event = {"action": action, "time": datetime.now(UTC).isoformat(timespec="seconds"), **facts}
         history = (*self.record.history, event)
         self.record = self.record.model_copy(update={**changes, "history": history})
+
+    def _calibration(self, task: int | None) -> Calibration:
+        return (self.record if task is None else self.record.known_tasks[task]).calibration
 
     def _photos_in(self, task: int | None) -> np.ndarray:
         return np.flatnonzero(np.isin(self.taught.labels.numpy(), self.labels_in(task)))

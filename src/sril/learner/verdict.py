@@ -7,11 +7,10 @@ import numpy as np
 
 from sril.data.images import rows_by_class
 from sril.errors import SrilError, count
-from sril.learner.calibration import FEWEST_PHOTOS
 
 UNMEASURED = -1
 _LOSSES_SHOWN = 5
-_UNCALIBRATED = "Scores are rough, and nothing is flagged unknown."
+_UNCALIBRATED = "With too few photos to calibrate on, scores are rough and nothing is unknown."
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,7 @@ class Verdict:
     old_accuracy_before: float | None = None
     losses: list[ClassLoss] = field(default_factory=list)
     unmeasured_classes: list[str] = field(default_factory=list)
+    calibrated: bool = False
     task: str | None = None
     other_tasks: int = 0
     """They cannot be measured, and the figures above leave them out."""
@@ -60,10 +60,12 @@ class Verdict:
         return [learned, *self.findings(), *([others] if self.other_tasks else [])]
 
     def findings(self) -> list[str]:
+        caveat = [] if self.calibrated else [_UNCALIBRATED]
         if not self.measured_by:
             return [
                 "Accuracy is not measured: there are too few distinct photos a class to set any "
-                "aside, or the method keeps none. " + _UNCALIBRATED
+                "aside, or the method keeps none.",
+                *caveat,
             ]
         lines = [f"Measured by {self.measured_by}, on {count(self.measured_photos, 'photo')}:"]
         if self.added_classes:
@@ -80,9 +82,7 @@ class Verdict:
             lines.append(
                 f"  too few distinct photos to measure {count(len(names), 'class')}: {shown}"
             )
-        if self.measured_photos < FEWEST_PHOTOS:
-            lines.append("That is too few to calibrate on. " + _UNCALIBRATED)
-        return lines
+        return lines + caveat
 
     def __str__(self) -> str:
         return "\n".join(self.lines())
