@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from support import FROZEN, labelled, python, quick_learner
 
 import sril
+from sril.learner.model import resolve_settings
 from sril.networks.catalogue import new_backbone
 
 DINO = "vit_small_patch14_dinov2"
@@ -67,6 +68,16 @@ def test_tasks_on_timm_backbones(method, name):
     learner = sril.load("model")
     learner.learn(*labelled({"c": 8, "d": 8}), task="second")
     assert learner.evaluate(*labelled({"c": 9, "d": 9}, draw=1), task="second").accuracy > 80
+
+
+def test_a_pretrained_backbone_moves_gently_after_the_first_task_unless_told():
+    def rates(**given):
+        settings = resolve_settings("sril", given)
+        return [settings.schedule(first_task).lr for first_task in (True, False)]
+
+    assert rates() == [0.1, 0.01]
+    assert rates(lr=0.05) == [0.05, 0.05]
+    assert rates(backbone="resnet32") == [0.1, 0.1]
 
 
 def test_weights_of_another_architecture_are_a_clear_error():

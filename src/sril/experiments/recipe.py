@@ -95,8 +95,8 @@ class Recipe(Protocol):
         fixed = method_named(method).Settings.fixed()
         values = {k: v for k, v in self.settings.items() if k in own and k not in fixed}
         values |= self.methods.get(method, {})
-        if "epochs" in overrides:  # Asking for few epochs means the first task too.
-            values.pop("first_epochs", None)
+        for key in {"epochs", "lr"} & overrides.keys():  # Either means the first task too.
+            values.pop(f"first_{key}", None)
         values |= {key: value for key, value in overrides.items() if key in own}
         return Protocol.parse(protocol), resolve_settings(method, values, benchmark=True)
 

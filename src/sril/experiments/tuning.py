@@ -113,8 +113,9 @@ def _as_recipe(source: str, loaded: Recipe, method: str, changes: dict[str, Any]
     parent = source if source in built_in_names() else str(Path(source).resolve())
     protocol = {key: value for key, value in changes.items() if key in Protocol.model_fields}
     own = {key: value for key, value in changes.items() if key not in protocol}
-    if "epochs" in own and loaded.resolve(method, {})[1].model_dump().get("first_epochs"):
-        own.setdefault("first_epochs", own["epochs"])
+    for key in {"epochs", "lr"} & own.keys():  # In a recipe, these leave the first task alone.
+        if f"first_{key}" in loaded.settings | loaded.methods.get(method, {}):
+            own.setdefault(f"first_{key}", own[key])
 
     def lines(values: dict[str, Any]) -> str:
         pairs = ((key, value) for key, value in values.items() if value is not None)

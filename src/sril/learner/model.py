@@ -34,8 +34,8 @@ def resolve_settings(
     kind = method_named(method).Settings
     backbone = given.get("backbone", kind.model_fields["backbone"].default)
     defaults = dict(kind.pretrained_defaults) if is_pretrained(str(backbone)) else {}
-    if "epochs" in given:  # Asking for a number of epochs means the first task too.
-        defaults.pop("first_epochs", None)
+    for key in {"epochs", "lr"} & given.keys():  # Asking for either means the first task too.
+        defaults.pop(f"first_{key}", None)
     if benchmark:
         defaults |= kind.benchmark_defaults
     defaults = {key: value for key, value in defaults.items() if key not in kind.fixed()}

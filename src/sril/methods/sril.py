@@ -42,6 +42,9 @@ class SrilSettings(RehearsalSettings):
     }
     pretrained_defaults: ClassVar[dict[str, Any]] = {
         **RehearsalSettings.pretrained_defaults,
+        # At the first task's rate, distillation's own gradient shakes a pretrained network apart.
+        "first_lr": 0.1,
+        "lr": 0.01,
         "imprint_first_task": True,
         "finetune_epochs": 4,
     }

@@ -23,6 +23,7 @@ class TrainingSettings(MethodSettings):
     first_epochs: int | None = Field(None, ge=1)
     batch_size: int = Field(128, ge=2, le=2**16)
     lr: float = Field(0.1, gt=0)
+    first_lr: float | None = Field(None, gt=0)
     backbone_lr_scale: float | None = Field(1.0, ge=0)
     """None suits it to the size of the backbone's weights."""
     decay: Decay = "cosine"
@@ -47,7 +48,8 @@ class TrainingSettings(MethodSettings):
 
     def schedule(self, first_task: bool) -> Schedule:
         epochs = (self.first_epochs if first_task else None) or self.epochs
-        return Schedule(epochs, self.batch_size, self.lr, self.decay)
+        lr = (self.first_lr if first_task else None) or self.lr
+        return Schedule(epochs, self.batch_size, lr, self.decay)
 
 
 class Trained(Method):
