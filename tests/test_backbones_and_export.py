@@ -49,7 +49,7 @@ def test_the_default_backbone_predicts_without_slow_imports(pets):
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_convnext", "test_efficientnet"])
 def test_sril_fine_tunes_timm_backbones_with_its_mask(name):
     file = Path(weights_file(name)[0]).rename("weights.safetensors")
-    learner = sril.Learner("sril", name, weights=file, image_size=64, epochs=2, batch_size=8)
+    learner = quick_learner("sril", name, weights=file, image_size=64, lr=0.1)
     learner.learn(*labelled({"a": 8, "b": 8}))
     learner.save("model")
     file.unlink()

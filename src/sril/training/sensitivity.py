@@ -1,5 +1,6 @@
 """Gradients taken image by image, so that their signs do not cancel."""
 
+import warnings
 from collections.abc import Callable
 from copy import deepcopy
 
@@ -40,7 +41,9 @@ def mean_sensitivity(
     entries = sum(weight.numel() for weight in weights.values())
     size = max(min(_GRADIENT_ENTRIES_AT_ONCE // entries, _PIXELS_AT_ONCE // images.side**2), 1)
     totals = [torch.zeros_like(weight) for weight in weights.values()]
-    with progress.bar("Measuring importance", len(images)) as advance:
+    with progress.bar("Measuring importance", len(images)) as advance, warnings.catch_warnings():
+        # A note to PyTorch's developers, about operators that it loops over.
+        warnings.filterwarnings("ignore", "There is a performance drop")
         for start in range(0, len(images), size):
             part = images[start : start + size]
             batch = (torch.from_numpy(a).to(execution.place) for a in (part.read(), part.labels))
