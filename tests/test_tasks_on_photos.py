@@ -119,6 +119,14 @@ def test_forget_rename_and_undo_by_task():
         learner.forget(task=NIGHT)
 
 
+def test_an_empty_list_to_forget_leaves_the_task():
+    learner = two_tasks()
+    for classes, options in (([[]], {}), ([], {"photos": []})):
+        with pytest.raises(sril.SrilError, match="name a class or a photo"):
+            learner.forget(*classes, **options, task=DAY)
+    assert learner.tasks == [DAY, NIGHT]
+
+
 def test_the_commands_take_a_task(command, pets, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     birds = write_photos(tmp_path / "birds", {"owl": 12, "jay": 12, "cat": 12})

@@ -78,7 +78,7 @@ def forget(
 ) -> None:
     """Remove classes, photos or a task for good. This also clears the undo history."""
     with _editing(model, device) as learner:
-        summary = learner.forget(*(classes or []), photos=photo or [], task=task)
+        summary = learner.forget(*(classes or []), photos=photo or None, task=task)
     say([summary])
 
 

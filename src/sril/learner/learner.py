@@ -155,7 +155,7 @@ class Learner:
         }
 
     def forget(
-        self, *classes: Any, photos: Iterable[Any] | AnyPath = (), task: str | None = None
+        self, *classes: Any, photos: Iterable[Any] | AnyPath | None = None, task: str | None = None
     ) -> str:
         """Remove classes or single photos for good, and with them the undo history.
 
@@ -167,9 +167,10 @@ class Learner:
         ]
         index = None if task is None else self._model.find_task(task)
         labels = {label for name in listed for label in self._labels_named(name, index)}
-        keys = self._keys_of(photos, self._model.class_of_each_photo())
+        keys = set() if photos is None else self._keys_of(photos, self._model.class_of_each_photo())
         if not labels and not keys:
-            if index is None:
+            # A list that happens to be empty must not take the whole task with it.
+            if index is None or classes or photos is not None:
                 raise SrilError("name a class or a photo to forget")
             labels = set(self._model.labels_in(index))
         with self._update():
