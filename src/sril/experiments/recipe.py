@@ -13,6 +13,7 @@ from sril.errors import SrilError, unknown
 from sril.learner.model import resolve_settings
 from sril.methods.base import MethodSettings
 from sril.methods.registry import METHODS, method_named
+from sril.methods.trained import first_task_twins
 from sril.settings import Settings
 
 _BUILT_IN = Path(__file__).with_name("recipes")
@@ -95,8 +96,8 @@ class Recipe(Protocol):
         fixed = method_named(method).Settings.fixed()
         values = {k: v for k, v in self.settings.items() if k in own and k not in fixed}
         values |= self.methods.get(method, {})
-        for key in {"epochs", "lr"} & overrides.keys():  # Either means the first task too.
-            values.pop(f"first_{key}", None)
+        for key in first_task_twins(overrides):
+            values.pop(key, None)
         values |= {key: value for key, value in overrides.items() if key in own}
         return Protocol.parse(protocol), resolve_settings(method, values, benchmark=True)
 

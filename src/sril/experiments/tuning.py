@@ -13,6 +13,7 @@ from sril.experiments.recipe import Protocol, Recipe, built_in_names, load_recip
 from sril.experiments.runner import HOW_TO_RUN, changes_mark, run
 from sril.files import write_bytes
 from sril.methods.registry import METHODS, method_named
+from sril.methods.trained import first_task_twins
 
 Point = dict[str, float]
 _VALIDATION_SHARE = 0.2
@@ -113,9 +114,9 @@ def _as_recipe(source: str, loaded: Recipe, method: str, changes: dict[str, Any]
     parent = source if source in built_in_names() else str(Path(source).resolve())
     protocol = {key: value for key, value in changes.items() if key in Protocol.model_fields}
     own = {key: value for key, value in changes.items() if key not in protocol}
-    for key in {"epochs", "lr"} & own.keys():  # In a recipe, these leave the first task alone.
-        if f"first_{key}" in loaded.settings | loaded.methods.get(method, {}):
-            own.setdefault(f"first_{key}", own[key])
+    for key, value in first_task_twins(own).items():  # In a recipe they must be spelled out.
+        if key in loaded.settings | loaded.methods.get(method, {}):
+            own.setdefault(key, value)
 
     def lines(values: dict[str, Any]) -> str:
         pairs = ((key, value) for key, value in values.items() if value is not None)

@@ -20,6 +20,7 @@ from sril.learner.state import KnownTask, Record, State, put_tensors, tensors_of
 from sril.learner.verdict import UNMEASURED, Verdict, judge
 from sril.methods.base import Identity, MethodSettings, Task, Validation
 from sril.methods.registry import method_named
+from sril.methods.trained import first_task_twins
 from sril.networks.backbone import Backbone
 from sril.networks.catalogue import empty_backbone, is_pretrained, new_backbone
 from sril.networks.classifiers import Classifier
@@ -34,8 +35,8 @@ def resolve_settings(
     kind = method_named(method).Settings
     backbone = given.get("backbone", kind.model_fields["backbone"].default)
     defaults = dict(kind.pretrained_defaults) if is_pretrained(str(backbone)) else {}
-    for key in {"epochs", "lr"} & given.keys():  # Asking for either means the first task too.
-        defaults.pop(f"first_{key}", None)
+    for key in first_task_twins(given):
+        defaults.pop(key, None)
     if benchmark:
         defaults |= kind.benchmark_defaults
     defaults = {key: value for key, value in defaults.items() if key not in kind.fixed()}

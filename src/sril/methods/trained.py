@@ -1,5 +1,6 @@
 """What every method that trains a network has in common."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,6 +16,11 @@ from sril.training.stage import Decay, Objective, Optimiser, Schedule, Stage, su
 
 LARGEST_HELD_OUT_SHARE = 0.2
 _HELD_OUT_GROUP_SIZE = 3
+
+
+def first_task_twins(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Asking for `epochs` or `lr` means the first task too: the settings that this overrides."""
+    return {f"first_{key}": given[key] for key in ("epochs", "lr") if key in given}
 
 
 class TrainingSettings(MethodSettings):

@@ -1,6 +1,6 @@
 """ALICE-85JJ: gradient-modulated consolidation. Its network is in `networks/junctions.py`.
 
-docs/alice.md separates what the method's description fixes from what this project chose.
+docs/tasks.md separates what the method's description fixes from what this project chose.
 """
 
 from typing import Any, ClassVar
@@ -61,6 +61,7 @@ class Gauge(nn.Module):
 
 class GradientModulated(Tethered):
     beta: Tensor
+    gauges: Any
 
     def __init__(self, method: "Alice", index: int) -> None:
         super().__init__(method, index, method.settings.lambda_gmc)
@@ -91,7 +92,7 @@ class Alice(Consolidating):
 
     def train_task(self, task: Task, index: int) -> None:
         objective, settling = GradientModulated(self, index), self.settings.settling
-        pairs = [entry[2:] for entry in objective.each(objective.gauges, self.importances)]
+        pairs = list(zip(objective.gauges, self.importances, strict=True))
         self.train_part(task, "main", objective, (0, 1 - settling))
         # Batch statistics hide any shift of a channel's mean from the gradient. Stored statistics
         # do not follow such a shift, so importance must be measured with them in place.
