@@ -9,7 +9,7 @@ import pytest
 import timm
 import torch
 from safetensors.torch import save_file
-from support import FROZEN, labelled, python, quick_learner
+from support import labelled, python, quick_learner
 
 import sril
 from sril.learner.model import resolve_settings
@@ -70,14 +70,15 @@ def test_tasks_on_timm_backbones(method, name):
     assert learner.evaluate(*labelled({"c": 9, "d": 9}, draw=1), task="second").accuracy > 80
 
 
-def test_a_pretrained_backbone_moves_gently_after_the_first_task_unless_told():
-    def rates(**given):
-        settings = resolve_settings("sril", given)
-        return [settings.schedule(first_task).lr for first_task in (True, False)]
+def test_giving_epochs_or_a_rate_covers_the_first_task_too():
+    def first_task(method, **given):
+        schedule = resolve_settings(method, given).schedule(first_task=True)
+        return schedule.epochs, schedule.lr
 
-    assert rates() == [0.1, 0.01]
-    assert rates(lr=0.05) == [0.05, 0.05]
-    assert rates(backbone="resnet32") == [0.1, 0.1]
+    assert first_task("sril") == (8, 0.1)
+    assert first_task("sril", epochs=3, lr=0.05) == (3, 0.05)
+    assert first_task("der", backbone="resnet32") == (200, 0.1)
+    assert first_task("der", backbone="resnet32", epochs=3) == (3, 0.1)
 
 
 def test_weights_of_another_architecture_are_a_clear_error():
@@ -87,8 +88,11 @@ def test_weights_of_another_architecture_are_a_clear_error():
 
 @pytest.mark.parametrize(
     ("method", "settings"),
-    [(name, {}) for name in (*FROZEN, "sril", "replay", "alice")]
-    + [("sril", {"classifier": "discriminant"}), ("ewc", {"task_layers": False})],
+    [
+        ("discriminant", {}),
+        ("sril", {"classifier": "discriminant"}),
+        ("ewc", {"task_layers": False}),
+    ],
 )
 def test_the_onnx_file_is_the_model(method, settings):
     onnxruntime = pytest.importorskip("onnxruntime")

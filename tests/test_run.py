@@ -64,7 +64,7 @@ def assert_resumes_to(uninterrupted):
 KILLED_AT_A_WRITE = f"""
 import os, pathlib, sys, sril
 from sril.training import loop
-loop.SECONDS_BETWEEN_CHECKPOINTS = 0
+loop.Trainer.is_late = lambda *_: True
 replace, left = pathlib.Path.replace, [int(sys.argv[2])]
 def dying(self, target):
     left[0] -= target.name == sys.argv[1]
@@ -90,7 +90,7 @@ def test_resuming_repeats_no_checkpointed_step(uninterrupted, monkeypatch):
             raise KeyboardInterrupt
         return forward(self, *batch)
 
-    monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(loop.Trainer, "is_late", lambda *_: True)
     monkeypatch.setattr(loop.Step, "forward", interruptible)
     with pytest.raises(KeyboardInterrupt):
         sril.run("digits", out="run", device="cpu", **SHORT)

@@ -13,12 +13,12 @@ from sril.data.images import ImageSet
 from sril.memory import herding_order
 from sril.methods import distillation as gfd
 from sril.methods.base import Task
-from sril.methods.sril import SelectiveRegularisation, SrilSettings
+from sril.methods.incremental import adaptive_factor
+from sril.methods.sril import SrilSettings
 from sril.networks.backbone import as_images
 from sril.networks.catalogue import new_backbone
 from sril.networks.heads import (
     LocalSimilarityHead,
-    Network,
     printed_lsc_losses,
     released_lsc_losses,
 )
@@ -28,7 +28,8 @@ from sril.training.stage import Batch
 def second_task(**settings):
     """An objective with classes 0-1 old and 2 new, and a batch of all three."""
     torch.manual_seed(0)
-    network = Network(new_backbone("resnet8", None, 16), LocalSimilarityHead(64, proxies=2))
+    method = quick_learner("sril", proxies=2, **settings)._model.method
+    network = method.network
     for block in network.backbone.blocks:
         block.norm2.weight.data.fill_(0.5)
     network.head.grow(2)
@@ -37,7 +38,7 @@ def second_task(**settings):
     pixels, _ = labelled({"a": 3, "b": 3, "c": 4})
     labels = np.repeat([0, 1, 2], [3, 3, 4])
     task = Task(ImageSet.of(pixels[6:], labels[6:]), 2, 3, 1, 0, trainer=None)
-    objective = SelectiveRegularisation(network, teacher, SrilSettings(**settings), task)
+    objective = method.increment(task, teacher)
     return objective, Batch(as_images(torch.tensor(pixels)), torch.tensor(labels))
 
 
@@ -131,21 +132,22 @@ def test_threshold_and_weight():
     settings = SrilSettings(max_delta=None)
     assert settings.delta(60, 10) == approx(0.16667, abs=1e-5)
     assert settings.delta(51, 1) == approx(0.00196, abs=1e-5)
-    assert settings.distillation_weight(60, 10) == approx(4.899, abs=1e-3)
+    ten_of_sixty = Task(ImageSet.of(np.zeros((10, 1, 1, 3)), np.arange(10)), 50, 60, 1, 0, None)
+    assert settings.lambda_gfd * adaptive_factor(ten_of_sixty) == approx(4.899, abs=1e-3)
     assert settings.delta(600, 100) > 1 > SrilSettings().delta(600, 100)
 
 
 @torch.no_grad()
-def test_interpolation_pulls_shared_weights_and_no_proxies():
+def test_interpolation_pulls_shared_weights_and_no_new_proxies():
     objective, _ = second_task(alpha=0.75)
     for parameter in objective.network.parameters():
         parameter += 1
     proxies = objective.network.head.weight.clone()
-    objective.interpolate(torch.tensor(1.0))
-    objective.interpolate(torch.tensor(0.0))
+    objective.before_update({"interpolated": torch.tensor(1.0)})
+    objective.before_update({"interpolated": torch.tensor(0.0)})
     assert objective.network.head.scale.item() == approx(1.75)
     assert torch.allclose(objective.network.backbone.stem[1].bias, torch.tensor(0.75))
-    assert torch.equal(objective.network.head.weight, proxies)
+    assert torch.equal(objective.network.head.weight[2:], proxies[2:])
 
 
 def test_interpolation_needs_old_samples():

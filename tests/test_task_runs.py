@@ -57,7 +57,7 @@ def test_an_interrupted_run_reaches_the_same_weights(method, stopped_at, monkeyp
             raise KeyboardInterrupt
         return forward(self, *batch)
 
-    monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(loop.Trainer, "is_late", lambda *_: True)
     monkeypatch.setattr(loop.Step, "forward", interruptible)
     with pytest.raises(KeyboardInterrupt):
         sril.run("digits", method, out="resumed", **options)

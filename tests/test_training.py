@@ -1,5 +1,6 @@
 """The loop and its fast paths, against eager float32 and PyTorch's own SGD."""
 
+import math
 from copy import deepcopy
 from dataclasses import replace
 
@@ -7,13 +8,14 @@ import numpy as np
 import pytest
 import torch
 from support import labelled, quick_learner, same_tensors, tensors
+from torchvision.transforms.v2 import functional as vision
 
 import sril
 from sril.data.images import ImageSet
 from sril.networks.backbone import as_images
 from sril.networks.catalogue import new_backbone
 from sril.networks.heads import LinearHead, Network
-from sril.training import execution, fast, feed
+from sril.training import auto_augment, execution, fast, feed
 from sril.training.augment import NOISE_PER_IMAGE, Augmentation
 from sril.training.execution import Execution
 from sril.training.loop import Trainer
@@ -74,6 +76,48 @@ def test_augmentation_crops_flips_and_brightens():
     torch.testing.assert_close(Augmentation("resize")(pixels, whole), image)
     plain = Augmentation("none", flip=False, brightness=0)
     torch.testing.assert_close(plain(pixels, torch.rand(1, NOISE_PER_IMAGE)), image)
+
+
+OPERATIONS = {
+    "Rotate": lambda image, size: vision.rotate(image, 30 * size, fill=128),
+    "TranslateX": lambda image, size: vision.affine(
+        image, 0, [int(32 * 150 / 331 * size), 0], 1, [0], fill=128
+    ),
+    "TranslateY": lambda image, size: vision.affine(
+        image, 0, [0, int(32 * 150 / 331 * size)], 1, [0], fill=128
+    ),
+    "ShearY": lambda image, size: vision.affine(
+        image, 0, [0, 0], 1, [0, math.degrees(math.atan(0.3 * size))], fill=128, center=[0, 0]
+    ),
+    "Brightness": lambda image, size: vision.adjust_brightness(image, 1 + 0.9 * size),
+    "Color": lambda image, size: vision.adjust_saturation(image, 1 + 0.9 * size),
+    "Contrast": lambda image, size: vision.adjust_contrast(image, 1 + 0.9 * size),
+    "Sharpness": lambda image, size: vision.adjust_sharpness(image, 1 + 0.9 * size),
+    "Posterize": lambda image, size: vision.posterize(image, 8 - round(4 * abs(size))),
+    "Solarize": lambda image, size: vision.solarize(image, 255 * (1 - abs(size))),
+    "Invert": lambda image, _: vision.invert(image),
+    "AutoContrast": lambda image, _: vision.autocontrast(image),
+    "Equalize": lambda image, _: vision.equalize(image),
+}
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_batched_auto_augment_is_torchvisions(name):
+    image = torch.randint(20, 160, (3, 32, 32), generator=torch.manual_seed(0)).to(torch.uint8)
+    for level, sign in ((7, 1), (3, -1)):
+        drawn = torch.tensor(
+            [[*auto_augment.operation(name, level, sign), *auto_augment.Operation()]]
+        )
+        found = 255 * auto_augment.apply(image[None] / 255, drawn)[0]
+        assert (
+            (found - OPERATIONS[name](image, sign * level / 9)).abs() > 1.01
+        ).float().mean() < 0.01
+
+
+def test_cutout_blacks_out_a_square_that_the_border_clips():
+    white, noise = torch.full((2, 32, 32, 3), 255), torch.tensor([[0.5] * 8, [0.0] * 8])
+    images = Augmentation("none", brightness=0, cutout=0.5)(white, noise)
+    assert (images[:, 0] == 0).sum((1, 2)).tolist() == [16 * 16, 8 * 8]
 
 
 def three_tasks(**path):

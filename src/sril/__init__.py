@@ -7,15 +7,17 @@ from sril.errors import SrilError
 from sril.version import __version__
 
 if TYPE_CHECKING:
+    from sril.conformance import check
     from sril.experiments.runner import run
     from sril.experiments.tuning import tune
     from sril.learner.learner import Learner, load
 
-__all__ = ["Learner", "SrilError", "__version__", "load", "run", "tune"]
+__all__ = ["Learner", "SrilError", "__version__", "check", "load", "run", "tune"]
 
 # Imported on first use, so that `sril --help` does not wait for torch.
 _HOMES = {
     "Learner": "sril.learner.learner",
+    "check": "sril.conformance",
     "load": "sril.learner.learner",
     "run": "sril.experiments.runner",
     "tune": "sril.experiments.tuning",

@@ -34,9 +34,9 @@ class Memory(nn.Module):
     labels: Tensor
     keys: Tensor
 
-    def __init__(self, side: int) -> None:
+    def __init__(self, side: int, dtype: torch.dtype = torch.uint8) -> None:
         super().__init__()
-        self.register_buffer("pixels", torch.zeros(0, side, side, 3, dtype=torch.uint8))
+        self.register_buffer("pixels", torch.zeros(0, side, side, 3, dtype=dtype))
         self.register_buffer("labels", torch.zeros(0, dtype=torch.int64))
         self.register_buffer("keys", torch.zeros(0, KEY_BYTES, dtype=torch.uint8))
 
@@ -50,7 +50,7 @@ class Memory(nn.Module):
 
     def store(self, images: ImageSet) -> None:
         """Hold copies of exactly these images."""
-        self.pixels = torch.from_numpy(images.read())
+        self.pixels = torch.from_numpy(images.read()).to(self.pixels.dtype)
         self.labels = torch.tensor(images.labels)
         self.keys = torch.tensor(images.keys)
 

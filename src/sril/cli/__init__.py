@@ -18,6 +18,7 @@ app = typer.Typer(
 for command in (
     experiments.run,
     experiments.tune,
+    experiments.check,
     photos.learn,
     photos.predict,
     photos.evaluate,

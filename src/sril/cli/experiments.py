@@ -1,4 +1,4 @@
-"""`sril run`, `sril tune` and `sril list`."""
+"""`sril run`, `sril tune`, `sril check` and `sril list`."""
 
 import shlex
 from pathlib import Path
@@ -11,7 +11,10 @@ from sril.cli.common import Changes, Device, parse_changes, print_table, say
 RecipeName = Annotated[
     str, typer.Argument(help="A built-in name (see `sril list`) or a TOML file.")
 ]
-MethodName = Annotated[str | None, typer.Option(help="The default is the recipe's.")]
+MethodName = Annotated[
+    str | None,
+    typer.Option(help="A name, host+plugin, or your FILE.py. The default is the recipe's."),
+]
 Data = Annotated[
     Path | None, typer.Option(help="The official data set, or train/ and test/ class folders.")
 ]
@@ -91,12 +94,29 @@ def tune(
     say(["", f"Run the best with: sril run {shlex.quote(found['recipe'])}"])
 
 
-def list_names() -> None:
-    """List the recipes and the methods."""
-    from sril.experiments.recipe import built_in_names, load_recipe
-    from sril.methods.registry import METHODS
+def check(
+    method: Annotated[str, typer.Argument(help="A name, host+plugin, or your FILE.py.")],
+    changes: Changes = None,
+) -> None:
+    """Check that a method learns, resumes exactly, saves, loads and exports."""
+    overrides = parse_changes(changes)
+    from sril import conformance
 
-    print_table(
-        [("Recipes", ""), *((f"  {n}", load_recipe(n).description) for n in built_in_names())]
-    )
-    print_table([("Methods", ""), *((f"  {n}", method.summary) for n, method in METHODS.items())])
+    say(f"ok  {title}" for title in conformance.check(method, **overrides))
+
+
+def list_names() -> None:
+    """List the recipes, the methods and the plug-ins."""
+    from sril.experiments.recipe import built_in_names, load_recipe
+    from sril.methods.registry import METHODS, PLUGINS, others
+
+    groups = {
+        "Recipes": {name: load_recipe(name).description for name in built_in_names()},
+        "Methods": {name: method.summary for name, method in METHODS.items()},
+        "Plug-ins, as host+plugin": {name: plugin.summary for name, plugin in PLUGINS.items()},
+        "Yours": {name: getattr(kind, "summary", "") for name, kind in others().items()},
+    }
+    for title, entries in groups.items():
+        if entries:
+            say([title])
+            print_table([(f"  {name}", summary) for name, summary in entries.items()])

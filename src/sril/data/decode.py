@@ -54,13 +54,19 @@ def identify(source: Any) -> tuple[bytes, bytes | Image.Image]:
 
 def to_pixels(content: bytes | Image.Image, side: int) -> np.ndarray:
     """The whole picture, stretched to (side, side, 3)."""
+    picture = opened(content, side * 3 // 2) if isinstance(content, bytes) else content
     with _as_damage():
-        if isinstance(content, bytes):
-            opened = Image.open(BytesIO(content), formats=_FORMATS)
-            # A JPEG decodes several times faster at a fraction of its size.
-            opened.draft(None, (side * 3 // 2,) * 2)
-            content = to_rgb(opened)
-        return np.asarray(content.resize((side, side), Image.Resampling.BICUBIC))
+        return np.asarray(picture.resize((side, side), Image.Resampling.BICUBIC))
+
+
+def opened(file: bytes | Path, least_side: int) -> Image.Image:
+    """A JPEG decodes several times faster at a fraction of its size, so it may come smaller."""
+    with _as_damage():
+        image = Image.open(
+            BytesIO(_read(file) if isinstance(file, Path) else file), formats=_FORMATS
+        )
+        image.draft(None, (least_side, least_side))
+        return to_rgb(image)
 
 
 def to_rgb(image: Image.Image) -> Image.Image:

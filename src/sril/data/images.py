@@ -1,17 +1,26 @@
 """Labelled images of one size, read on demand."""
 
 import hashlib
+import math
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property
 from tempfile import SpooledTemporaryFile
+from threading import Lock
 from typing import Protocol
 
 import numpy as np
+import torch
 
 from sril.files import cache_folder
 
 KEY_BYTES = 16
 _SPOOL_BYTES_IN_MEMORY = 128 * 2**20
+_BATCHES_AHEAD = 3
+_SMALLEST_AREA = 0.08
+WIDEST_ASPECT = 4 / 3
 
 
 def key_of(content: bytes) -> bytes:
@@ -28,7 +37,11 @@ def split_keys(keys: np.ndarray) -> list[bytes]:
 
 
 class Pixels(Protocol):
-    """Anything that gives uint8 RGB images, (n, side, side, 3), for an array of row numbers."""
+    """Anything that gives RGB images, (n, side, side, 3) from 0 to 255, for an array of rows.
+
+    They are uint8, unless a method has optimised them. A source that holds larger pictures may
+    also have `cropped(rows, noise)`.
+    """
 
     def __getitem__(self, rows: np.ndarray, /) -> np.ndarray: ...
 
@@ -38,6 +51,7 @@ class Spool:
 
     def __init__(self, side: int) -> None:
         self._shape = (side, side, 3)
+        self._reading = Lock()
         self._file = SpooledTemporaryFile(  # noqa: SIM115 (lives as long as the spool)
             _SPOOL_BYTES_IN_MEMORY, dir=str(cache_folder("scratch"))
         )
@@ -47,9 +61,10 @@ class Spool:
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         images = np.empty((len(rows), *self._shape), np.uint8)
-        for image, row in zip(images, rows.tolist(), strict=True):
-            self._file.seek(row * image.nbytes)
-            self._file.readinto(image.data)
+        with self._reading:
+            for image, row in zip(images, rows.tolist(), strict=True):
+                self._file.seek(row * image.nbytes)
+                self._file.readinto(image.data)
         return images
 
     def __del__(self) -> None:
@@ -92,19 +107,34 @@ class ImageSet:
             np.concatenate([self.keys, other.keys]),
         )
 
+    @cached_property
+    def dtype(self) -> np.dtype:
+        return self[:0].read().dtype if len(self) else np.dtype(np.uint8)
+
     @property
     def nbytes(self) -> int:
-        return len(self) * self.side * self.side * 3
+        return len(self) * self.side * self.side * 3 * self.dtype.itemsize
 
     def relabelled(self, new_label_of: np.ndarray) -> "ImageSet":
         return replace(self, labels=new_label_of[self.labels])
 
-    def read(self) -> np.ndarray:
-        return self.pixels[self.rows]
+    def read(self, noise: np.ndarray | None = None) -> np.ndarray:
+        """With a row of `noise` for each image, random crops: see `random_box`."""
+        if noise is None:
+            return self.pixels[self.rows]
+        if hasattr(self.pixels, "cropped"):
+            return self.pixels.cropped(self.rows, noise)
+        images = self.read().copy()
+        for image, numbers in zip(images, noise, strict=True):
+            left, top, right, bottom = random_box(self.side, self.side, numbers)
+            part = image[int(top) : math.ceil(bottom), int(left) : math.ceil(right)]
+            planes = torch.from_numpy(part.copy()).permute(2, 0, 1)[None]
+            enlarged = torch.nn.functional.interpolate(planes, self.side, mode="bilinear")
+            image[:] = enlarged[0].permute(1, 2, 0).numpy()
+        return images
 
     def batches(self, size: int) -> Iterator[np.ndarray]:
-        for start in range(0, len(self), size):
-            yield self.pixels[self.rows[start : start + size]]
+        return ahead(self[start : start + size].read() for start in range(0, len(self), size))
 
     def fingerprint(self) -> str:
         return key_of(self.keys.tobytes() + self.labels.tobytes()).hex()
@@ -116,12 +146,37 @@ class _Joined:
     second: ImageSet
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        side = self.first.side
-        images = np.empty((len(rows), side, side, 3), np.uint8)
-        in_first = rows < len(self.first)
-        images[in_first] = self.first[rows[in_first]].read()
-        images[~in_first] = self.second[rows[~in_first] - len(self.first)].read()
+        return self.cropped(rows, None)
+
+    def cropped(self, rows: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+        first, second = self.first, self.second
+        dtype = np.result_type(first.dtype, second.dtype)
+        images = np.empty((len(rows), first.side, first.side, 3), dtype)
+        in_first = rows < len(first)
+        for part, chosen, offset in ((first, in_first, 0), (second, ~in_first, len(first))):
+            if chosen.any():
+                numbers = None if noise is None else noise[chosen]
+                images[chosen] = part[rows[chosen] - offset].read(numbers)
         return images
+
+
+def random_box(width: int, height: int, noise: np.ndarray) -> tuple[float, float, float, float]:
+    """ImageNet's training crop, from four uniform numbers: left, top, area and aspect."""
+    left, top, area, aspect = noise.tolist()
+    area = width * height * (_SMALLEST_AREA + (1 - _SMALLEST_AREA) * area)
+    aspect = WIDEST_ASPECT ** (2 * aspect - 1)
+    across, down = min((area * aspect) ** 0.5, width), min((area / aspect) ** 0.5, height)
+    left, top = left * (width - across), top * (height - down)
+    return left, top, min(left + across, width), min(top + down, height)
+
+
+def ahead(batches: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """The same batches, read by another thread while the caller works on earlier ones."""
+    with ThreadPoolExecutor(1) as reader:
+        coming = deque(reader.submit(next, batches, None) for _ in range(_BATCHES_AHEAD))
+        while (batch := coming.popleft().result()) is not None:
+            coming.append(reader.submit(next, batches, None))
+            yield batch
 
 
 def rows_by_class(labels: np.ndarray) -> dict[int, np.ndarray]:

@@ -12,7 +12,14 @@ from sril.data.conditions import Condition
 from sril.errors import SrilError, unknown
 from sril.learner.model import resolve_settings
 from sril.methods.base import MethodSettings
-from sril.methods.registry import METHODS, method_named
+from sril.methods.registry import (
+    METHODS,
+    PLUGINS,
+    MethodChoice,
+    choose_method,
+    method_named,
+    setting_names,
+)
 from sril.methods.trained import first_task_twins
 from sril.settings import Settings
 
@@ -79,11 +86,16 @@ class Recipe(Protocol):
     """For one method each."""
     published: Published | None = None
 
-    def method_for(self, asked: str | None, overrides: Mapping[str, Any]) -> str:
+    def method_for(self, asked: MethodChoice | None, overrides: Mapping[str, Any]) -> str:
         """With task identity, `finetune` and `joint` mean the versions with a head a task."""
-        name = asked or self.method
+        name = choose_method(asked or self.method)
         by_task = overrides.get("task_identity", self.task_identity)
         return f"task-{name}" if by_task and f"task-{name}" in METHODS else name
+
+    def settings_for(self, method: str) -> dict[str, Any]:
+        """The host's table, each plug-in's, and then that of the very combination."""
+        tables = (self.methods.get(name, {}) for name in (*method.split("+"), method))
+        return {key: value for table in tables for key, value in table.items()}
 
     def resolve(self, method: str, overrides: Mapping[str, Any]) -> tuple[Protocol, MethodSettings]:
         """The protocol and the method's settings, each with its share of `overrides`."""
@@ -95,7 +107,7 @@ class Recipe(Protocol):
             protocol["task_identity"] = True
         fixed = method_named(method).Settings.fixed()
         values = {k: v for k, v in self.settings.items() if k in own and k not in fixed}
-        values |= self.methods.get(method, {})
+        values |= self.settings_for(method)
         for key in first_task_twins(overrides):
             values.pop(key, None)
         values |= {key: value for key, value in overrides.items() if key in own}
@@ -106,15 +118,20 @@ def built_in_names() -> list[str]:
     return sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
 
 
-def load_recipe(name: str) -> Recipe:
-    """A built-in recipe by name, or a TOML file."""
+def load_recipe(name: str, method: MethodChoice | None = None) -> Recipe:
+    """A built-in recipe by name, or a TOML file. It may have settings for an outside `method`."""
+    if method:
+        choose_method(method)
     recipe = Recipe.parse(_values(name, Path(), ()), "recipe key")
-    any_methods = {key for method in METHODS.values() for key in method.Settings.model_fields}
-    for key in recipe.settings.keys() - any_methods:
-        raise unknown("setting", key, any_methods)
-    for method, values in recipe.methods.items():
-        method_named(method).Settings.parse(values, f"{method} setting")
-    return recipe
+    tables = {}
+    for key, values in recipe.methods.items():
+        full_name = key if key in PLUGINS else choose_method(key)
+        kind = PLUGINS[key].Options if key in PLUGINS else method_named(full_name).Settings
+        kind.parse(values, f"{key} setting")
+        tables[full_name] = values
+    for key in recipe.settings.keys() - setting_names():
+        raise unknown("setting", key, setting_names())
+    return recipe.model_copy(update={"methods": tables})
 
 
 def _values(name: str, folder: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
@@ -129,6 +146,8 @@ def _values(name: str, folder: Path, extended_by: tuple[Path, ...]) -> dict[str,
         values = tomllib.loads(path.read_text("utf-8-sig"))
     except ValueError as error:
         raise SrilError(f"{path} is not valid TOML in UTF-8: {error}") from None
+    if isinstance(values.get("method"), str):
+        values["method"] = choose_method(values["method"], path.parent)
     if not isinstance(values.get("extends"), str):
         return values
     return _merged(_values(values["extends"], path.parent, (*extended_by, path.resolve())), values)

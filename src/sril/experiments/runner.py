@@ -22,6 +22,7 @@ from sril.learner.folder import holds_model, write_states
 from sril.learner.learner import read_model
 from sril.learner.model import Model
 from sril.methods.base import MethodSettings
+from sril.methods.registry import MethodChoice, source_mark
 from sril.methods.tasks.base import TaskMethod
 from sril.settings import Settings
 from sril.training.execution import Execution, Precision
@@ -47,7 +48,7 @@ def changes_mark(changes: dict[str, Any]) -> str:
 
 def run(
     recipe: str | PathLike[str],
-    method: str | None = None,
+    method: MethodChoice | None = None,
     *,
     data: str | PathLike[str] | None = None,
     out: str | PathLike[str] | None = None,
@@ -62,10 +63,12 @@ def run(
     `settings`, or `overrides`, change the recipe as `--set` does. The same call again resumes.
     """
     changes = {**(overrides or {}), **settings}
-    name, loaded = Path(recipe).name.removesuffix(".toml"), load_recipe(str(recipe))
+    name, loaded = Path(recipe).name.removesuffix(".toml"), load_recipe(str(recipe), method)
     method = loaded.method_for(method, changes)
+    # An edited method must not be handed the results of its earlier self.
+    code = {"method_code": mark} if (mark := source_mark(method)) else {}
     if out is None:
-        out = Path("runs", f"{name}-{method}-order{order}-seed{seed}{changes_mark(changes)}")
+        out = Path("runs", f"{name}-{method}-order{order}-seed{seed}{changes_mark(changes | code)}")
     how = _HowToRun.parse({key: changes.pop(key) for key in HOW_TO_RUN & changes.keys()})
     requested = Execution.choose(device, how.precision, how.compile)
     protocol, chosen = loaded.resolve(method, changes)
@@ -73,7 +76,7 @@ def run(
     if not 0 <= order < orders:
         raise SrilError(f"the class order must be from 0 to {orders - 1}, not {order}")
     header = {"method": method, "order": order, "seed": seed}
-    identity = {**header, **protocol.model_dump(), **chosen.model_dump()}
+    identity = {**header, **code, **protocol.model_dump(), **chosen.model_dump()}
     identity |= how.model_dump(exclude={"reuse_first_task"})
     folder = RunFolder(Path(out).expanduser(), identity)
 
@@ -165,13 +168,16 @@ def _evaluate(model: Model, tasks: Tasks, number: int, execution: Execution) -> 
     for index, lesson in enumerate(tasks.lessons[: number + 1]):
         if index == 0 or model.method.needs_identity:
             view = model.view(index if model.method.needs_identity else None)
-            embedder = Embedder(view.encoder, execution)
+            scored = [(Embedder(view.encoder, execution), view.classifiers)]
+            for name, (encoder, classifier) in model.method.also_scored().items():
+                scored.append((Embedder(encoder, execution), {name: classifier}))
             column_of = {name: column for column, name in enumerate(view.classes)}
-        embeddings = embedder(lesson.test)
         columns = torch.tensor([column_of[name] for name in lesson.names])
-        for name, classifier in view.classifiers.items():
-            predicted = classifier.labels(embeddings, columns if tasks.task_identity else None)
-            right[name].append((predicted == columns[lesson.test.labels]).numpy())
+        for embedder, classifiers in scored:
+            embeddings = embedder(lesson.test)
+            for name, classifier in classifiers.items():
+                predicted = classifier.labels(embeddings, columns if tasks.task_identity else None)
+                right[name].append((predicted == columns[lesson.test.labels]).numpy())
     scores = {name: metrics.score(each, tasks.task_identity) for name, each in right.items()}
     event = model.record.history[-1]
     return {

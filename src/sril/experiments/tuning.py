@@ -12,7 +12,7 @@ from sril.errors import SrilError, listing
 from sril.experiments.recipe import Protocol, Recipe, built_in_names, load_recipe
 from sril.experiments.runner import HOW_TO_RUN, changes_mark, run
 from sril.files import write_bytes
-from sril.methods.registry import METHODS, method_named
+from sril.methods.registry import METHODS, MethodChoice, method_named
 from sril.methods.trained import first_task_twins
 
 Point = dict[str, float]
@@ -23,7 +23,7 @@ _FINEST_FACTOR = 1.05
 
 def tune(
     recipe: str | PathLike[str],
-    method: str | None = None,
+    method: MethodChoice | None = None,
     *,
     data: str | PathLike[str] | None = None,
     out: str | PathLike[str] | None = None,
@@ -39,7 +39,7 @@ def tune(
 
     Returns `trials`, `best` and that `recipe`'s path. The same call again resumes.
     """
-    changes, loaded = {**(overrides or {}), **settings}, load_recipe(str(recipe))
+    changes, loaded = {**(overrides or {}), **settings}, load_recipe(str(recipe), method)
     method = loaded.method_for(method, changes)
     if trials < 1 or tasks < 2:
         raise SrilError("tuning needs a trial or more, and two tasks or more to show forgetting")
@@ -115,7 +115,7 @@ def _as_recipe(source: str, loaded: Recipe, method: str, changes: dict[str, Any]
     protocol = {key: value for key, value in changes.items() if key in Protocol.model_fields}
     own = {key: value for key, value in changes.items() if key not in protocol}
     for key, value in first_task_twins(own).items():  # In a recipe they must be spelled out.
-        if key in loaded.settings | loaded.methods.get(method, {}):
+        if key in loaded.settings | loaded.settings_for(method):
             own.setdefault(key, value)
 
     def lines(values: dict[str, Any]) -> str:
@@ -123,4 +123,4 @@ def _as_recipe(source: str, loaded: Recipe, method: str, changes: dict[str, Any]
         return "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in pairs)
 
     head = lines({"extends": parent, "method": method, **protocol})
-    return f"{head}\n[methods.{method}]\n{lines(own)}"
+    return f"{head}\n[methods.{json.dumps(method)}]\n{lines(own)}"

@@ -18,7 +18,7 @@ from sril.learner.model import Model, resolve_settings
 from sril.learner.prediction import Prediction, Predictor
 from sril.learner.state import State
 from sril.learner.verdict import Verdict
-from sril.methods.registry import DEFAULT_FOR_PHOTOS
+from sril.methods.registry import DEFAULT_FOR_PHOTOS, MethodChoice, choose_method
 from sril.training.execution import Execution
 from sril.training.loop import Trainer
 
@@ -35,7 +35,7 @@ class Learner:
 
     def __init__(
         self,
-        method: str = DEFAULT_FOR_PHOTOS,
+        method: MethodChoice = DEFAULT_FOR_PHOTOS,
         backbone: AnyPath | None = None,
         *,
         seed: int = 1,
@@ -49,7 +49,8 @@ class Learner:
         for key in ("backbone", "weights"):
             if (location := settings.pop(key, None)) is not None:
                 settings[key] = str(location)
-        self._adopt(Model.new(method, resolve_settings(method, settings), seed), execution)
+        name = choose_method(method)
+        self._adopt(Model.new(name, resolve_settings(name, settings), seed), execution)
 
     def _adopt(self, model: Model, execution: Execution) -> None:
         self._model = model

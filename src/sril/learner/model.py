@@ -35,8 +35,7 @@ def resolve_settings(
     kind = method_named(method).Settings
     backbone = given.get("backbone", kind.model_fields["backbone"].default)
     defaults = dict(kind.pretrained_defaults) if is_pretrained(str(backbone)) else {}
-    for key in first_task_twins(given):
-        defaults.pop(key, None)
+    defaults |= {key: None for key in first_task_twins(given) if key in kind.model_fields}
     if benchmark:
         defaults |= kind.benchmark_defaults
     defaults = {key: value for key, value in defaults.items() if key not in kind.fixed()}
@@ -103,6 +102,7 @@ class Model(nn.Module):
         return State(self.record, self._safe_from_training(tensors_of(self)))
 
     def restore(self, state: State) -> None:
+        self.method.make_room({n.removeprefix("method."): t for n, t in state.tensors.items()})
         put_tensors(self, self._safe_from_training(state.tensors))
         self.record = state.record
 

@@ -1,5 +1,6 @@
 """What a method is, and what it is given."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import NoneType
 from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args, get_origin
@@ -10,10 +11,10 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from sril.data.images import ImageSet
-from sril.networks.backbone import LARGEST_IMAGE_SIZE, Backbone
+from sril.networks.backbone import LARGEST_IMAGE_SIZE, Backbone, as_images
 from sril.networks.classifiers import ROWS_AT_ONCE, Classifier
 from sril.settings import Settings
-from sril.training.inference import Embedder
+from sril.training.inference import Embedder, Preparation
 from sril.training.loop import Trainer
 from sril.training.stage import Stage
 
@@ -86,14 +87,19 @@ class Task:
     def train(self, stage: Stage) -> None:
         self.stages.append(self.trainer.train(stage, self.number, self.seed))
 
+    def train_interlude(self, stage: Stage) -> None:
+        """A short stage inside another, whose checkpoints cover it. Its SGD starts afresh."""
+        eager = self.trainer.execution.model_copy(update={"compile": False})
+        Trainer(eager).train(stage, self.number, self.seed)
+
     def embed(
         self,
         encoder: nn.Module,
         images: ImageSet,
-        mirrored: bool = False,
+        prepare: Preparation = as_images,
         dtype: torch.dtype = torch.float32,
     ) -> Tensor:
-        return Embedder(encoder, self.trainer.execution)(images, mirrored, dtype)
+        return Embedder(encoder, self.trainer.execution)(images, prepare, dtype)
 
 
 class Validation(NamedTuple):
@@ -140,6 +146,9 @@ class Method(nn.Module):
         """Drop `photos` and the classes whose new label is -1. `task` brings no images."""
         raise NotImplementedError
 
+    def make_room(self, tensors: Mapping[str, Tensor]) -> None:
+        """Before saved `tensors` are put in, build the modules that learning would have added."""
+
     def encoder(self) -> nn.Module:
         """The module from images to the embeddings that the classifiers read."""
         raise NotImplementedError
@@ -147,6 +156,10 @@ class Method(nn.Module):
     def classifiers(self) -> dict[str, Classifier]:
         """By name. The first is the one that predicts."""
         raise NotImplementedError
+
+    def also_scored(self) -> dict[str, tuple[nn.Module, Classifier]]:
+        """By name, other encoders and their classifiers, which a run reports and nothing ships."""
+        return {}
 
     def for_task(self, index: int | None) -> tuple[nn.Module, dict[str, Classifier]]:
         """The encoder and the classifiers of one task, or with None, of every class."""

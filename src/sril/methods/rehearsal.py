@@ -15,11 +15,12 @@ from sril.methods.base import Task, Validation
 from sril.methods.discriminant import fit_discriminant
 from sril.methods.samples import Samples
 from sril.methods.trained import LARGEST_HELD_OUT_SHARE, Trained, TrainingSettings
-from sril.networks.backbone import Backbone, unit
+from sril.networks.backbone import Backbone, as_images, unit
 from sril.networks.classifiers import Classifier, Discriminant, NearestMean, OnColumns, TrainedHead
 from sril.networks.encoders import FinalEmbedding, PooledLayersThenEmbedding
 from sril.networks.heads import Head, LinearHead, LocalSimilarityHead, Network
-from sril.training.stage import Objective, Stage
+from sril.training.inference import mirrored
+from sril.training.stage import Decay, Objective, Stage
 
 UNLIMITED = sys.maxsize
 
@@ -60,6 +61,15 @@ class RehearsalSettings(TrainingSettings):
     def planned_steps(self, new_images: int, old_images: int, old_classes: int) -> int:
         stored = min(old_images, old_classes * self.quota(max(old_classes, 1)))
         return self.schedule(first_task=not old_classes).steps(new_images + stored)
+
+
+class LinearSettings(RehearsalSettings):
+    """What the papers with a linear head agree on."""
+
+    head: Literal["linear"] = "linear"
+    memory: int = Field(20, ge=1)
+    decay: Decay = "steps"
+    gradient_clamp: float | None = Field(None, gt=0)
 
 
 class Rehearsal(Trained):
@@ -105,15 +115,21 @@ class Rehearsal(Trained):
         if quota:
             taught = np.isin(stored.labels, task.taught_classes)
             candidates = stored[taught] + task.images
-            embeddings = self.embed(task, candidates)
+            embeddings = task.embed(FinalEmbedding(self.herding_backbone()), candidates)
             stored = stored[~taught] + herded(candidates, embeddings, quota)
         held_out = np.bincount(self.held_out.images.labels, minlength=task.classes)
         return trimmed(stored, quota - held_out)
 
+    def herding_backbone(self) -> Backbone:
+        return self.network.backbone
+
+    def update_memory(self, task: Task) -> None:
+        self.memory.store(self.exemplars(task))
+
     def learn(self, task: Task) -> Validation | None:
         self._hold_out(task)
         self.train_task(task)
-        self.memory.store(self.exemplars(task))
+        self.update_memory(task)
         return self._refit_and_validate(task)
 
     def forget(self, new_label_of: np.ndarray, photos: set[bytes], task: Task) -> Validation | None:
@@ -130,10 +146,13 @@ class Rehearsal(Trained):
         pooled = self.settings.classifier == "discriminant"
         return (PooledLayersThenEmbedding if pooled else FinalEmbedding)(self.network.backbone)
 
+    def head_classifier(self) -> Classifier:
+        return TrainedHead(self.network.head)
+
     def classifiers(self) -> dict[str, Classifier]:
         width = self.network.backbone.width
         own, pooled = slice(-width, None), slice(-width)
-        offered: dict[str, Classifier] = {"cnn": OnColumns(TrainedHead(self.network.head), own)}
+        offered: dict[str, Classifier] = {"cnn": OnColumns(self.head_classifier(), own)}
         if len(self.nearest_mean.prototypes):
             offered["nme"] = OnColumns(self.nearest_mean, own)
         if len(self.discriminant.means):
@@ -167,7 +186,7 @@ class Rehearsal(Trained):
 
     def _fit_to_exemplars(self, task: Task) -> None:
         """Fit the classifiers that are not trained, on the memory and its mirror images."""
-        views = (False, True) if self.settings.flip else (False,)
+        views = (as_images, mirrored) if self.settings.flip else (as_images,)
         embedded = torch.cat([task.embed(self.encoder(), self.memory.images, m) for m in views])
         labels, width = self.memory.labels.repeat(len(views)), self.network.backbone.width
         directions = Samples.of(unit(embedded[:, -width:]), labels, task.classes)

@@ -3,21 +3,23 @@
 from typing import ClassVar, Literal
 
 from sril.methods.base import Task
-from sril.methods.rehearsal import UNLIMITED, Rehearsal, RehearsalSettings
-from sril.training.stage import Decay, Objective
+from sril.methods.incremental import Increment, Incremental
+from sril.methods.rehearsal import UNLIMITED, RehearsalSettings
+from sril.training.stage import Decay, Objective, Stage
 
 
 class ReplaySettings(RehearsalSettings):
     decay: Decay = "steps"
 
 
-class Replay(Rehearsal):
+class Replay(Incremental):
     Settings: ClassVar[type[ReplaySettings]] = ReplaySettings
     summary = "Train on the new images plus a herded memory."
 
-    def train_task(self, task: Task) -> None:
-        self.network.head.grow(task.classes)
-        task.train(self.main_stage(task, Objective(self.network)))
+    def main_stage(self, task: Task, objective: Objective) -> Stage:
+        # Only a plug-in has any use for the teacher.
+        plain = isinstance(objective, Increment) and not objective.additions
+        return super().main_stage(task, Objective(self.network) if plain else objective)
 
 
 class FinetuneSettings(ReplaySettings):

@@ -1,10 +1,12 @@
 """What every method that trains a network has in common."""
 
+import math
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
+from torch import nn
 
 from sril.data.images import ImageSet, rows_by_class
 from sril.methods.base import Method, MethodSettings, Task
@@ -16,6 +18,7 @@ from sril.training.stage import Decay, Objective, Optimiser, Schedule, Stage, su
 
 LARGEST_HELD_OUT_SHARE = 0.2
 _HELD_OUT_GROUP_SIZE = 3
+Share = Annotated[float, Field(gt=0, lt=1)]
 
 
 def first_task_twins(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -33,13 +36,18 @@ class TrainingSettings(MethodSettings):
     backbone_lr_scale: float | None = Field(1.0, ge=0)
     """None suits it to the size of the backbone's weights."""
     decay: Decay = "cosine"
+    lr_drops: tuple[Share, ...] = (0.5, 0.75)
+    lr_drop_factor: float = Field(0.1, gt=0, le=1)
     momentum: float = Field(0.9, ge=0, lt=1)
     weight_decay: float = Field(5e-4, ge=0)
-    gradient_clamp: float = Field(5.0, gt=0)
+    gradient_clamp: float | None = Field(5.0, gt=0)
+    freeze_batch_norm: bool = False
 
     crop: Crop = "pad"
     flip: bool = True
     brightness: float = Field(63 / 255, ge=0, le=1)
+    auto_augment: bool = False
+    cutout: float = Field(0.0, ge=0, lt=1)
 
     holdout: int = Field(3, ge=0)
 
@@ -48,6 +56,7 @@ class TrainingSettings(MethodSettings):
         "batch_size": 32,
         "backbone_lr_scale": None,
         "weight_decay": 1e-4,
+        "gradient_clamp": 5.0,
         "decay": "cosine",
         "crop": "resize",
     }
@@ -55,7 +64,17 @@ class TrainingSettings(MethodSettings):
     def schedule(self, first_task: bool) -> Schedule:
         epochs = (self.first_epochs if first_task else None) or self.epochs
         lr = (self.first_lr if first_task else None) or self.lr
-        return Schedule(epochs, self.batch_size, lr, self.decay)
+        return Schedule(
+            epochs,
+            self.batch_size,
+            lr,
+            self.decay,
+            drops=self.lr_drops,
+            drop_factor=self.lr_drop_factor,
+        )
+
+    def augmentation(self) -> Augmentation:
+        return Augmentation(self.crop, self.flip, self.brightness, self.auto_augment, self.cutout)
 
 
 class Trained(Method):
@@ -70,9 +89,13 @@ class Trained(Method):
         scale = chosen.backbone_lr_scale
         if scale is None:
             scale = suitable_lr_scale(self.network.backbone)
-        optimiser = Optimiser(chosen.momentum, chosen.weight_decay, chosen.gradient_clamp, scale)
-        augmentation = Augmentation(chosen.crop, chosen.flip, chosen.brightness)
-        return Stage(name, objective, images, schedule, optimiser, augmentation)
+        if chosen.freeze_batch_norm:
+            for layer in objective.modules():
+                if isinstance(layer, nn.BatchNorm2d):
+                    layer.eval()
+        clamp = chosen.gradient_clamp or math.inf
+        optimiser = Optimiser(chosen.momentum, chosen.weight_decay, clamp, scale)
+        return Stage(name, objective, images, schedule, optimiser, chosen.augmentation())
 
     def choose_held_out(self, task: Task, wanted: np.ndarray) -> np.ndarray:
         """A mask of up to `wanted[label]` photos a class, each with all its near-duplicates."""

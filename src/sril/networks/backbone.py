@@ -52,6 +52,10 @@ class Backbone(nn.Module):
     def features(self, normalised: Tensor) -> Features:
         raise NotImplementedError
 
+    def residual_stages(self) -> list[nn.Module]:
+        """For a ResNet, the parts that run in turn and end in its maps. Otherwise none."""
+        return []
+
     def by_position(self, feature_map: Tensor) -> Tensor:
         """View a map, or its gradient, as (sample, position, channel)."""
         if feature_map.ndim == 3:

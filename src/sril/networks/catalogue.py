@@ -5,13 +5,15 @@ import torch
 from sril.errors import SrilError, first_line
 from sril.networks.backbone import Backbone, BackboneSpec
 from sril.networks.cifar_resnet import BLOCKS_PER_STAGE, CIFAR_MEAN, CIFAR_STD, CifarResNet
-from sril.networks.small_image import ConvNet, SmallImageResNet18
+from sril.networks.staged import ConvNet, PodnetResNet18, SmallImageResNet18
 from sril.networks.vit import DINOV2_SHAPES, PATCH, DinoV2
 
-_CIFAR_SIZE = 32
+_FOR_CIFAR = {"image_size": 32, "mean": CIFAR_MEAN, "std": CIFAR_STD}
+_FOR_IMAGENET = {"image_size": 224, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _FROM_SCRATCH: dict[str, type[Backbone]] = {
     **dict.fromkeys(BLOCKS_PER_STAGE, CifarResNet),
     "resnet18-cifar": SmallImageResNet18,
+    "resnet18-podnet": PodnetResNet18,
     "convnet3": ConvNet,
 }
 
@@ -24,9 +26,10 @@ def new_backbone(name: str, weights: str | None, image_size: int | None) -> Back
     if not is_pretrained(name):
         if weights:
             raise SrilError(f"{name} is trained from scratch, so it takes no weights file")
-        size = image_size or _CIFAR_SIZE
+        usual = _FOR_IMAGENET if _FROM_SCRATCH[name] is PodnetResNet18 else _FOR_CIFAR
+        size = image_size or usual["image_size"]
         return empty_backbone(
-            BackboneSpec(architecture=name, image_size=size, mean=CIFAR_MEAN, std=CIFAR_STD)
+            BackboneSpec.parse({**usual, "architecture": name, "image_size": size})
         )
     from sril.networks.timm_backbone import TimmBackbone, pretrained_model
 

@@ -1,5 +1,7 @@
 """The small-image ResNet of PODNet and SRIL. It is not the textbook one: see `_Block`."""
 
+from itertools import pairwise
+
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -45,6 +47,10 @@ class CifarResNet(Backbone):
         self.blocks = nn.ModuleList(map(_Block, [outputs[0], *outputs], outputs))
         self.mapped_blocks = (depth, 2 * depth, 3 * depth - 1, 3 * depth)
         self.width = self.map_width = outputs[-1]
+
+    def residual_stages(self) -> list[nn.Module]:
+        layers, ends = [self.stem, *self.blocks], sorted({-1, *self.mapped_blocks})
+        return [nn.Sequential(*layers[start + 1 : end + 1]) for start, end in pairwise(ends)]
 
     def features(self, normalised: Tensor) -> Features:
         x, maps = self.stem(normalised), []

@@ -62,7 +62,7 @@ class Head(nn.Module):
         for name, parameter in self.per_class_parameters().items():
             rows = parameter.new_zeros(capacity, *parameter.shape[1:])
             rows[: len(kept)] = parameter.detach()[kept]
-            setattr(self, name, nn.Parameter(rows))
+            setattr(self, name, nn.Parameter(rows, parameter.requires_grad))
         self.active = torch.arange(capacity) < len(kept)
 
 
@@ -74,6 +74,36 @@ class LinearHead(Head):
 
     def logits(self, embedding: Tensor) -> Tensor:
         return F.linear(embedding, self.weight, self.bias)
+
+
+class SigmoidHead(LinearHead):
+    """iCaRL's: a binary cross-entropy for each class."""
+
+    def __init__(self, width: int, averaged: bool = True) -> None:
+        super().__init__(width)
+        self.averaged = averaged
+
+    def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return self.losses_against(logits, one_hot(labels, logits).float())
+
+    def losses_against(self, logits: Tensor, targets: Tensor) -> Tensor:
+        summed = (F.softplus(logits) - logits * targets).masked_fill(~self.active, 0).sum(1)
+        return summed / self.active.sum() if self.averaged else summed
+
+
+class CosineHead(Head):
+    """LUCIR's: a learned scale times the cosine to each class's weights."""
+
+    def __init__(self, width: int, scale: float = 1, learn_scale: bool = True) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(0, width))
+        self.scale = nn.Parameter(torch.tensor(float(scale)), requires_grad=learn_scale)
+
+    def cosines(self, embedding: Tensor) -> Tensor:
+        return F.linear(unit(embedding), unit(self.weight))
+
+    def logits(self, embedding: Tensor) -> Tensor:
+        return self.scale * self.cosines(embedding)
 
 
 class LocalSimilarityHead(Head):
@@ -106,8 +136,13 @@ class LocalSimilarityHead(Head):
         return printed_lsc_losses(logits, labels, self.scale * self.margin)
 
 
+def one_hot(labels: Tensor, logits: Tensor) -> Tensor:
+    """Unlike `F.one_hot`, this reads no label back from the device."""
+    return labels[:, None] == torch.arange(logits.shape[1], device=labels.device)
+
+
 def _true_and_rivals(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    is_true = labels[:, None] == torch.arange(logits.shape[1], device=labels.device)
+    is_true = one_hot(labels, logits)
     return (logits * is_true).sum(1), logits.masked_fill(is_true, ABSENT)
 
 

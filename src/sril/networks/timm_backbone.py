@@ -45,6 +45,13 @@ class TimmBackbone(Backbone):
             last = self.model.forward_features(normalised)
         return Features(self.model.forward_head(last, pre_logits=True), maps or [last])
 
+    def residual_stages(self) -> list[nn.Module]:
+        model = self.model
+        if not isinstance(self.model, timm.models.ResNet):
+            return []
+        first = nn.Sequential(model.conv1, model.bn1, model.act1, model.maxpool, model.layer1)
+        return [first, model.layer2, model.layer3, model.layer4]
+
     def by_position(self, feature_map: Tensor) -> Tensor:
         if feature_map.ndim == 4 and self.maps_are_channels_last:
             return feature_map.flatten(1, 2)

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from sril.data.images import WIDEST_ASPECT
 from sril.networks.backbone import as_images
+from sril.training import auto_augment
 
 NOISE_PER_IMAGE = 6
-Crop = Literal["pad", "resize", "none"]
+BOX_NOISE = 4
+Crop = Literal["pad", "resize", "imagenet", "none"]
 _SMALLEST_AREA = 0.3
-_WIDEST_ASPECT = 4 / 3
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,27 @@ class Augmentation:
     crop: Crop = "pad"
     flip: bool = True
     brightness: float = 63 / 255
+    auto_augment: bool = False
+    cutout: float = 0.0
+    """The side of a square to black out, as a share of the image's."""
+
+    @property
+    def crops_on_reading(self) -> bool:
+        """Only the reader has the whole photo at full resolution."""
+        return self.crop == "imagenet"
+
+    def draw(self, images: int, random: torch.Generator) -> Tensor:
+        """A row of noise for each image."""
+        columns = [torch.rand(images, NOISE_PER_IMAGE, generator=random)]
+        if self.cutout or self.auto_augment:
+            columns.append(torch.rand(images, 2, generator=random))
+        if self.auto_augment:
+            columns.append(auto_augment.draw(images, random))
+        return torch.cat(columns, 1)
 
     def __call__(self, pixels: Tensor, noise: Tensor) -> Tensor:
-        """uint8 pixels and uniform noise, (n, NOISE_PER_IMAGE), to a backbone's input."""
-        left, top, area, aspect, mirror, light = noise.unbind(1)
+        """Pixels and their noise to a backbone's input."""
+        left, top, area, aspect, mirror, light = noise[:, :NOISE_PER_IMAGE].unbind(1)
         mirrored = mirror < (0.5 if self.flip else 0.0)
         if self.crop == "resize":
             images = _resized_crop(pixels, left, top, area, aspect, mirrored)
@@ -33,7 +52,19 @@ class Augmentation:
             images = _padded_crop(pixels, padding, left, top, mirrored)
         factor = 1 + self.brightness * (2 * light - 1)
         images = (images * factor[:, None, None, None]).clamp(max=1)
+        if self.auto_augment:
+            images = auto_augment.apply(images, noise[:, NOISE_PER_IMAGE + 2 :])
+        if self.cutout:
+            centres = noise[:, NOISE_PER_IMAGE : NOISE_PER_IMAGE + 2]
+            images = _blacked_out(images, centres, self.cutout)
         return images.contiguous(memory_format=torch.channels_last)
+
+
+def _blacked_out(images: Tensor, centres: Tensor, share: float) -> Tensor:
+    side = images.shape[-1]
+    offsets = torch.arange(side, device=images.device) + 0.5 - (centres * side).floor()[..., None]
+    rows, columns = (offsets.abs() < share * side / 2).unbind(1)
+    return images.masked_fill(rows[:, None, :, None] & columns[:, None, None, :], 0)
 
 
 def _padded_crop(
@@ -56,7 +87,7 @@ def _resized_crop(
 ) -> Tensor:
     side = pixels.shape[1]
     area = _SMALLEST_AREA + (1 - _SMALLEST_AREA) * area
-    aspect = torch.exp(math.log(_WIDEST_ASPECT) * (2 * aspect - 1))
+    aspect = torch.exp(math.log(WIDEST_ASPECT) * (2 * aspect - 1))
     width, height = (area * aspect).sqrt().clamp(max=1), (area / aspect).sqrt().clamp(max=1)
     centres = (2 * torch.arange(side, device=pixels.device) + 1) / side - 1
     x = torch.where(mirrored, -width, width)[:, None] * centres

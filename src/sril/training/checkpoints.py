@@ -4,6 +4,7 @@ import hashlib
 import json
 import sys
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -23,6 +24,20 @@ class Position:
     steps: int = 0
     sums: dict[str, float] = field(default_factory=dict)
     seconds: float = 0.0
+    marks: list[tuple[int, dict[str, float]]] = field(default_factory=list)
+    """`steps` and `sums` as they stood at points along the way."""
+
+    def curves(self) -> dict[str, list[float]]:
+        """The step of each mark, and each signal's mean since the mark before."""
+        spans = list(pairwise([(0, dict.fromkeys(self.sums, 0.0)), *self.marks]))
+        means = {
+            name: [
+                float(f"{(b[name] - a[name]) / (end - start):.4g}")
+                for (start, a), (end, b) in spans
+            ]
+            for name in self.sums
+        }
+        return {"step": [steps for steps, _ in self.marks], **means}
 
 
 def write_checkpoint(path: Path, step: Step, position: Position) -> None:
@@ -51,7 +66,8 @@ def read_checkpoint(path: Path | None, step: Step) -> Position | None:
 
 def stage_fingerprint(stage: Stage, step: Step, seed: int) -> str:
     """A hash of everything that decides a stage's result, the code that runs it included."""
-    facts = (step.structure(), stage.schedule, stage.images.fingerprint(), seed, torch.__version__)
+    schedule = stage.schedule.batch_size, stage.schedule.rates(stage.steps).tolist()
+    facts = (step.structure(), schedule, stage.images.fingerprint(), seed, torch.__version__)
     digest = hashlib.sha256(repr(facts).encode())
     for tensor in step.tensors().values():
         digest.update(tensor.detach().cpu().numpy().tobytes())

@@ -28,7 +28,7 @@ _programs_by_structure: dict[str, _Program | None] = {}
 
 def compiled(step: Step, example: Sequence[Tensor]) -> StepFunction:
     """`step` as one compiled graph, whose weights are inputs so that later tasks reuse it."""
-    key = step.structure() + repr([tensor.shape for tensor in example])
+    key = step.structure() + repr([(tensor.shape, tensor.dtype) for tensor in example])
     if key not in _programs_by_structure:
         progress.note("Compiling the training step, which takes a minute or two the first time.")
         try:

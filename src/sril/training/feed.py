@@ -5,7 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sril.training.augment import NOISE_PER_IMAGE
+from sril.data.images import ahead
+from sril.training import ranks
+from sril.training.augment import BOX_NOISE
 from sril.training.randomness import generator
 from sril.training.stage import Stage
 
@@ -20,42 +22,58 @@ def _fits(nbytes: int, device: torch.device) -> bool:
 
 
 class Feed:
-    """Yields each step's (pixels, labels, noise, lr). They depend only on seed and step number."""
+    """Yields each step's (pixels, labels, noise, lr). They depend only on seed and step number.
+
+    Pixels and noise are those of this rank's samples, and then those of their companions.
+    """
 
     def __init__(self, stage: Stage, device: torch.device, seed: int) -> None:
-        self._images, self._schedule = stage.images, stage.schedule
-        self._device, self._seed = device, seed
+        self._stage, self._device, self._seed = stage, device, seed
         self._labels = torch.from_numpy(stage.images.labels).to(device)
         self._rates = stage.schedule.rates(stage.steps).to(device)
         self._resident: Tensor | None = None
-        if _fits(stage.images.nbytes, device):
+        if not stage.augmentation.crops_on_reading and _fits(stage.images.nbytes, device):
             self._resident = torch.from_numpy(stage.images.read()).to(device)
 
     def batches(self, start: int) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
-        per_epoch = self._schedule.steps_per_epoch(len(self._images))
-        for step in range(start, len(self._rates)):
-            epoch, position = divmod(step, per_epoch)
-            if step == start or position == 0:
-                order, noise = self._draw(epoch, per_epoch)
-            rows = order[position]
-            # Copies, since compiled code assumes that its inputs start at aligned addresses.
-            yield (
-                self._pixels(rows),
-                self._labels[rows],
-                noise[position].clone(),
-                self._rates[step].clone(),
-            )
+        per_epoch = self._stage.steps_per_epoch
+        for epoch in range(start // per_epoch, (len(self._rates) - 1) // per_epoch + 1):
+            steps = range(max(start, epoch * per_epoch), (epoch + 1) * per_epoch)
+            steps = steps[: len(self._rates) - steps[0]]
+            wanted = slice(steps[0] % per_epoch, steps[-1] % per_epoch + 1)
+            order, rows, noise = (drawn[wanted] for drawn in self._draw(epoch))
+            pixels = self._pixels(rows, noise)
+            order, noise = order.to(self._device), noise.to(self._device)
+            for position, step in enumerate(steps):
+                # Copies, since compiled code assumes that its inputs start at aligned addresses.
+                yield (
+                    next(pixels),
+                    self._labels[order[position]],
+                    noise[position].clone(),
+                    self._rates[step].clone(),
+                )
 
-    def _draw(self, epoch: int, steps: int) -> tuple[Tensor, Tensor]:
+    def _draw(self, epoch: int) -> tuple[Tensor, Tensor, Tensor]:
         """A short last batch is filled from the next shuffle: padding would skew batch norm."""
-        random = generator(self._seed, epoch)
-        count, size = len(self._images), self._schedule.batch_size
+        stage, random = self._stage, generator(self._seed, epoch)
+        count, steps, size = len(stage.images), stage.steps_per_epoch, stage.schedule.batch_size
         shuffles = [torch.randperm(count, generator=random) for _ in range(0, steps * size, count)]
         order = torch.cat(shuffles)[: steps * size].view(steps, size)
-        noise = torch.rand(steps, size, NOISE_PER_IMAGE, generator=random)
-        return order.to(self._device), noise.to(self._device)
+        noise = stage.augmentation.draw(steps * size, random).view(steps, size, -1)
+        share = slice(ranks.own(), None, ranks.count())
+        order, noise = order[:, share], noise[:, share]
+        if stage.companions is None:
+            return order, order, noise
+        companions = stage.companions(epoch)[order].flatten(1)
+        more = stage.augmentation.draw(companions.numel(), random).view(*companions.shape, -1)
+        return order, torch.cat([order, companions], 1), torch.cat([noise, more], 1)
 
-    def _pixels(self, rows: Tensor) -> Tensor:
-        if self._resident is not None:
-            return self._resident.index_select(0, rows)
-        return torch.from_numpy(self._images[rows.cpu().numpy()].read()).to(self._device)
+    def _pixels(self, rows: Tensor, noise: Tensor) -> Iterator[Tensor]:
+        if (resident := self._resident) is not None:
+            return (resident.index_select(0, each) for each in rows.to(self._device))
+        images, cropping = self._stage.images, self._stage.augmentation.crops_on_reading
+        reads = (
+            images[each.numpy()].read(numbers[:, :BOX_NOISE].numpy() if cropping else None)
+            for each, numbers in zip(rows, noise, strict=True)
+        )
+        return (torch.from_numpy(pixels).to(self._device) for pixels in ahead(reads))

@@ -1,6 +1,6 @@
 """Embedding images in bounded batches, on the fast path."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 
 import numpy as np
@@ -10,11 +10,18 @@ from torch import Tensor, nn
 from sril import progress
 from sril.data.images import ImageSet
 from sril.networks.backbone import as_images
+from sril.training import ranks
 from sril.training.execution import Execution, keep_freed_memory
 
 # On a CPU, a batch whose activations stay in cache is faster than a large one.
 _PIXELS_PER_BATCH = {"cpu": 2**18, "cuda": 2**23, "mps": 2**21}
 _LARGEST_BATCH = 512
+Preparation = Callable[[Tensor], Tensor]
+"""From a batch of pixels to a backbone's input."""
+
+
+def mirrored(pixels: Tensor) -> Tensor:
+    return as_images(pixels.flip(2))
 
 
 class Embedder:
@@ -35,13 +42,19 @@ class Embedder:
         return min(max(budget // side**2, 1), _LARGEST_BATCH)
 
     def __call__(
-        self, images: ImageSet, mirrored: bool = False, dtype: torch.dtype = torch.float32
+        self, images: ImageSet, prepare: Preparation = as_images, dtype: torch.dtype = torch.float32
     ) -> Tensor:
-        """One row an image, on the CPU. `images` must not be empty."""
+        """One row an image, on the CPU. `images` must not be empty. Ranks share the work."""
+        if ranks.count() == 1 or len(images) < ranks.count():
+            return self._embed(images, prepare, dtype)
+        share = np.array_split(np.arange(len(images)), ranks.count())[ranks.own()]
+        return torch.cat(ranks.gathered(self._embed(images[share], prepare, dtype)))
+
+    def _embed(self, images: ImageSet, prepare: Preparation, dtype: torch.dtype) -> Tensor:
         batches = images.batches(self.batch_size(images.side))
         with progress.bar("Embedding", len(images)) as advance:
             rows, done = None, 0
-            for vectors in self.stream(batches, mirrored):
+            for vectors in self.stream(batches, prepare):
                 if rows is None:
                     rows = torch.empty(len(images), vectors.shape[1], dtype=dtype)
                 rows[done : done + len(vectors)] = vectors
@@ -51,9 +64,12 @@ class Embedder:
         return rows
 
     @torch.no_grad()
-    def stream(self, batches: Iterable[np.ndarray], mirrored: bool = False) -> Iterable[Tensor]:
+    def stream(
+        self, batches: Iterable[np.ndarray], prepare: Preparation = as_images
+    ) -> Iterable[Tensor]:
         for pixels in batches:
             batch = torch.from_numpy(pixels).to(self._execution.place)
+            images = prepare(batch)
             with self._execution.autocast():
-                vectors = self._encoder(as_images(batch.flip(2) if mirrored else batch))
+                vectors = self._encoder(images)
             yield vectors.float().cpu()

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from sril import progress
 from sril.errors import SrilError
-from sril.training import fast
+from sril.training import fast, ranks
 from sril.training.checkpoints import (
     Position,
     read_checkpoint,
@@ -26,8 +27,9 @@ from sril.training.randomness import derive_seed, seeded
 from sril.training.stage import Stage
 from sril.training.step import Step
 
-SECONDS_BETWEEN_CHECKPOINTS = 60.0
+_SECONDS_BETWEEN_CHECKPOINTS = 60.0
 _STEPS_BETWEEN_READS_ON_GPU = 200
+_POINTS_ON_A_CURVE = 40
 
 
 @dataclass
@@ -41,11 +43,13 @@ class Trainer:
     """Where finished stages of a first task are kept, for any run that asks for the same."""
     on_steps: Callable[[int], None] | None = None
     """Told of the steps that train a backbone, which are nearly all of a run's time."""
+    keeps_curves: bool = False
 
     def train(self, stage: Stage, task: int, seed: int) -> dict[str, Any]:
         """Train `stage` to its end; returns its length, its time and the mean of each signal."""
         keep_freed_memory()
         seed = derive_seed(seed, task, stage.name)
+        _require_agreement(stage)
         with _placed(stage, self.execution):
             step = Step(stage, self.execution)
             checkpoint = shared = None
@@ -57,20 +61,21 @@ class Trainer:
             reused = position is not None
             if position is None:
                 position = read_checkpoint(checkpoint, step) or Position()
-                self._report(stage, position.steps)
+                self.report(stage, position.steps)
                 label = f"Task {task + 1}, {stage.name}"
                 self._advance(stage, step, position, seed, checkpoint, label)
                 if shared:
                     write_checkpoint(shared, step, position)
             else:
                 progress.note("Reusing a first task trained with the same data, settings and seed.")
-                self._report(stage, position.steps)
+                self.report(stage, position.steps)
         return {
             "name": stage.name,
             "steps": position.steps,
             "seconds": position.seconds,
             "reused": reused,
             "means": {name: total / position.steps for name, total in position.sums.items()},
+            **({"curves": position.curves()} if self.keeps_curves else {}),
         }
 
     def _advance(
@@ -90,6 +95,7 @@ class Trainer:
         function = self._fastest(stage, step, first)
         # Reading a signal waits for the device, which costs nothing on a CPU.
         read_every = 1 if self.execution.place.type == "cpu" else _STEPS_BETWEEN_READS_ON_GPU
+        mark_every = math.ceil(stage.steps / _POINTS_ON_A_CURVE)
         unread: list[Tensor] = []
         saved_at = time.monotonic()
         with progress.bar(label, stage.steps, position.steps) as advance:
@@ -97,24 +103,35 @@ class Trainer:
                 with seeded(seed, number):
                     signals = function(*batch)
                 unread.append(torch.stack(list(signals.values())))
+                if stage.after_epoch and not number % stage.steps_per_epoch:
+                    stage.after_epoch(number // stage.steps_per_epoch - 1)
                 finished = number == stage.steps
-                if not finished and number % read_every:
+                marked = finished or not number % mark_every
+                if not marked and number % read_every:
                     continue
                 sums = torch.stack(unread).sum(0)
-                due = finished or time.monotonic() - saved_at >= SECONDS_BETWEEN_CHECKPOINTS
+                due = finished or self.is_late(saved_at)
+                if due:
+                    step.average_buffers()
                 _require_finite([sums, *step.tensors().values()] if due else [sums], label, number)
                 for name, total in zip(signals, sums.tolist(), strict=True):
                     position.sums[name] = position.sums.get(name, 0.0) + total
                 position.steps, position.seconds = number, time.monotonic() - started
+                if marked:
+                    position.marks.append((number, dict(position.sums)))
                 if due and checkpoint:
                     write_checkpoint(checkpoint, step, position)
                 if due:
                     saved_at = time.monotonic()
-                self._report(stage, len(unread))
+                self.report(stage, len(unread))
                 advance(len(unread))
                 unread.clear()
 
-    def _report(self, stage: Stage, steps: int) -> None:
+    def is_late(self, saved_at: float) -> bool:
+        """Whether a checkpoint is due. All ranks go by the leader's clock."""
+        return ranks.leaders(time.monotonic() - saved_at >= _SECONDS_BETWEEN_CHECKPOINTS)
+
+    def report(self, stage: Stage, steps: int) -> None:
         if self.on_steps and steps and stage.trains_backbone:
             self.on_steps(steps)
 
@@ -122,9 +139,21 @@ class Trainer:
         function: fast.StepFunction = step
         if stage.trains_backbone and self.execution.compiles(stage.steps):
             function = fast.compiled(step, example)
-        if self.execution.place.type == "cuda" and self.execution.compile is not False:
+        capturable = ranks.count() == 1 and all(
+            getattr(part, "capturable", True) for part in step.modules()
+        )
+        if (
+            self.execution.place.type == "cuda"
+            and capturable
+            and self.execution.compile is not False
+        ):
             function = fast.captured(function, step, example)
         return function
+
+
+def _require_agreement(stage: Stage) -> None:
+    if ranks.count() > 1 and len(set(ranks.gathered(stage.images.fingerprint()))) > 1:
+        raise SrilError("the processes hold different images; give all the same data and hardware")
 
 
 def _require_finite(tensors: list[Tensor], label: str, step: int) -> None:
@@ -137,6 +166,7 @@ def _require_finite(tensors: list[Tensor], label: str, step: int) -> None:
 
 @contextmanager
 def _placed(stage: Stage, execution: Execution) -> Iterator[None]:
+    home = next(stage.objective.parameters()).device  # An interlude finds it on the device.
     with ExitStack() as stack:
         if execution.place.type == "cuda":
             stack.enter_context(torch.cuda.device(execution.place))
@@ -145,4 +175,4 @@ def _placed(stage: Stage, execution: Execution) -> Iterator[None]:
         try:
             yield
         finally:
-            stage.objective.cpu()
+            stage.objective.to(home)

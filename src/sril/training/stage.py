@@ -1,9 +1,9 @@
 """What a method hands to the loop: an objective, images and a schedule."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -22,6 +22,8 @@ _WEIGHT_SIZE_AT_FULL_LR = 0.25
 class Batch(NamedTuple):
     images: Tensor
     labels: Tensor
+    companions: Tensor | None = None
+    """The images that `Stage.companions` names: the first sample's, then the second's."""
 
 
 class Objective(nn.Module):
@@ -97,21 +99,27 @@ class Schedule:
     decay: Decay = "cosine"
     part: tuple[float, float] = (0, 1)
     """Where this stage starts and ends, if several share one run of the learning rate."""
+    drops: tuple[float, ...] = (0.5, 0.75)
+    """With `steps` decay, the shares of the run after which the rate is cut."""
+    drop_factor: float = 0.1
+    length: int | None = None
+    """A number of steps, in place of `epochs`."""
 
     def steps_per_epoch(self, images: int) -> int:
         return math.ceil(images / self.batch_size)
 
     def steps(self, images: int) -> int:
         start, end = (round(at * self.epochs * self.steps_per_epoch(images)) for at in self.part)
-        return max(end - start, 1)
+        return self.length or max(end - start, 1)
 
     def rates(self, steps: int) -> Tensor:
         """The learning rate of each step."""
         start, end = self.part
         elapsed = start + (end - start) * torch.arange(steps, dtype=torch.float64) / steps
+        drops = torch.tensor(self.drops, dtype=torch.float64)
         factors = {
             "cosine": (1 + torch.cos(math.pi * elapsed)) / 2,
-            "steps": 0.1 ** ((elapsed >= 0.5).double() + (elapsed >= 0.75)),
+            "steps": self.drop_factor ** (elapsed[:, None] >= drops).sum(1).double(),
             "constant": torch.ones(steps),
         }
         return (self.lr * factors[self.decay]).float()
@@ -126,6 +134,17 @@ class Stage:
     schedule: Schedule
     optimiser: Optimiser
     augmentation: Augmentation
+    companions: Callable[[int], Tensor] | None = None
+    """From an epoch's number, the rows of `images` that go with each row: (images, companions)."""
+    after_epoch: Callable[[int], None] | None = None
+    """Told each epoch's number as it ends. It may train an interlude."""
+
+    def with_weight_decay(self, weight_decay: float) -> "Stage":
+        return replace(self, optimiser=replace(self.optimiser, weight_decay=weight_decay))
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.schedule.steps_per_epoch(len(self.images))
 
     @property
     def steps(self) -> int:

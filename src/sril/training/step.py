@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from sril.training import ranks
 from sril.training.execution import Execution
 from sril.training.stage import Batch, Signals, Stage
 
@@ -16,6 +17,7 @@ class Step(nn.Module):
         self.optimiser = stage.optimiser
         self.augmentation = stage.augmentation
         self.execution = execution
+        self.ranks = ranks.count()
         trained = {n: p for n, p in stage.objective.named_parameters() if p.requires_grad}
         self.trained_names = list(trained)
         self.momenta = nn.ParameterList(
@@ -26,19 +28,21 @@ class Step(nn.Module):
     def forward(self, pixels: Tensor, labels: Tensor, noise: Tensor, lr: Tensor) -> Signals:
         parameters = dict(self.objective.named_parameters())
         weights: list[Tensor] = [parameters[name] for name in self.trained_names]
-        batch = Batch(self.augmentation(pixels, noise), labels)
+        images, size = self.augmentation(pixels, noise), len(labels)
+        batch = Batch(images[:size], labels, images[size:] if len(images) > size else None)
         with torch.enable_grad():
             with self.execution.autocast():
                 signals = self.objective(batch)
-            gradients = torch.autograd.grad(signals["loss"], weights)
+            gradients = ranks.means(torch.autograd.grad(signals["loss"], weights))
         with torch.no_grad():
-            signals = {name: value.detach().float() for name, value in signals.items()}
+            values = ranks.means([value.detach().float() for value in signals.values()])
+            signals = dict(zip(signals, values, strict=True))
             self.objective.before_update(signals)
             self._update(weights, gradients, lr)
             self.objective.after_update(dict(zip(self.trained_names, gradients, strict=True)), lr)
         return signals
 
-    def _update(self, weights: list[Tensor], gradients: tuple[Tensor, ...], lr: Tensor) -> None:
+    def _update(self, weights: list[Tensor], gradients: list[Tensor], lr: Tensor) -> None:
         """SGD over all tensors at once: a launch for each would dominate a small network's step."""
         sgd, momenta = self.optimiser, list(self.momenta)
         clamped = torch._foreach_clamp_max(
@@ -60,6 +64,16 @@ class Step(nn.Module):
 
     def tensors(self) -> dict[str, Tensor]:
         return {**dict(self.named_parameters()), **dict(self.named_buffers())}
+
+    @torch.no_grad()
+    def average_buffers(self) -> None:
+        """Statistics, such as batch norm's, that each rank has gathered from its own samples."""
+        if self.ranks > 1:
+            for buffer in self.buffers():
+                if buffer.is_floating_point():
+                    # Averaging the differences leaves a buffer that all share exactly as it is.
+                    leaders = ranks.leaders(buffer.cpu()).to(buffer.device)
+                    buffer.copy_(leaders + ranks.mean((buffer - leaders).contiguous()))
 
     def structure(self) -> str:
         """All that a traced step bakes in. Steps of one structure can share compiled code."""

@@ -8,23 +8,17 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from sril.methods.base import Task
+from sril.methods.distillation import soft_cross_entropy
 from sril.methods.tasks.base import TaskMethod, TaskSettings
 from sril.methods.tasks.objectives import WithinTask
-from sril.networks.heads import ABSENT
 from sril.training.stage import Batch, Signals
 
-_TEMPERATURE = 2
 _FIRST_CAPACITY = 16
 
 
 class LwfSettings(TaskSettings):
     lambda_kd: float = Field(1.0, ge=0)
     tuned = ("lambda_kd",)
-
-
-def soft_cross_entropy(student: Tensor, teacher: Tensor, among: Tensor) -> Tensor:
-    student, teacher = (z.masked_fill(~among, ABSENT) / _TEMPERATURE for z in (student, teacher))
-    return -(teacher.softmax(1) * student.log_softmax(1)).sum(1).mean()
 
 
 class Distilling(WithinTask):

@@ -1,4 +1,4 @@
-"""The backbones of the task-incremental benchmarks, for 32-pixel images."""
+"""Backbones that train from scratch: two for the task-incremental benchmarks, one for ImageNet."""
 
 from itertools import pairwise
 
@@ -19,6 +19,9 @@ class _Stages(Backbone):
         self.stages = nn.ModuleList(stages)
         self.width = self.map_width = width
 
+    def residual_stages(self) -> list[nn.Module]:
+        return list(self.stages)
+
     def features(self, normalised: Tensor) -> Features:
         x, maps = normalised, []
         for stage in self.stages:
@@ -36,8 +39,9 @@ class ConvNet(_Stages):
 
 
 class _Residual(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, rectified: bool = True) -> None:
         super().__init__()
+        self.rectified = rectified
         stride = 1 if inputs == outputs else 2
         self.branch = nn.Sequential(
             _layer(inputs, outputs, stride), convolution(outputs, outputs), nn.BatchNorm2d(outputs)
@@ -48,7 +52,8 @@ class _Residual(nn.Module):
             self.shortcut.append(nn.BatchNorm2d(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.relu(self.branch(x) + self.shortcut(x))
+        total = self.branch(x) + self.shortcut(x)
+        return F.relu(total) if self.rectified else total
 
 
 class SmallImageResNet18(_Stages):
@@ -59,3 +64,19 @@ class SmallImageResNet18(_Stages):
         stages = [nn.Sequential(_Residual(a, b), _Residual(b, b)) for a, b in pairwise(widths)]
         stages[0].insert(0, _layer(3, widths[0], stride=1))
         super().__init__(spec, stages, widths[-1])
+
+
+class PodnetResNet18(_Stages):
+    """ResNet-18 as PODNet, AFC and SRIL use it: a 3 x 3 first convolution, and maps before ReLU."""
+
+    def __init__(self, spec: BackboneSpec) -> None:
+        widths = (64, 64, 128, 256, 512)
+        stages = [
+            nn.Sequential(nn.ReLU(), _Residual(a, b), _Residual(b, b, rectified=False))
+            for a, b in pairwise(widths)
+        ]
+        stages[0][0] = nn.Sequential(_layer(3, widths[0], stride=1), nn.MaxPool2d(3, 2, 1))
+        super().__init__(spec, stages, widths[-1])
+        for block in self.modules():
+            if isinstance(block, _Residual):
+                nn.init.zeros_(block.get_parameter("branch.2.weight"))

@@ -1,0 +1,56 @@
+"""Photos that stay on disk, and are decoded and cropped each time that they are read."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from sril.data import decode
+from sril.data.images import ImageSet, key_of, random_box, stack_keys
+from sril.errors import SrilError
+
+_CENTRE_SHARE = 224 / 256
+_MOST_THREADS = 32
+
+
+class PhotoFiles:
+    def __init__(self, paths: Sequence[str], side: int) -> None:
+        self._paths, self._side = paths, side
+
+    @classmethod
+    def labelled(cls, paths: Sequence[str], labels: Sequence[int], side: int) -> ImageSet:
+        """A photo's key is a hash of its name, since hashing the files would read them all."""
+        keys = stack_keys([key_of(Path(path).name.encode(errors="replace")) for path in paths])
+        rows = np.arange(len(paths))
+        return ImageSet(cls(paths, side), side, rows, np.array(labels, np.int64), keys)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return self.cropped(rows, None)
+
+    def cropped(self, rows: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+        """Random crops of the whole photos, or without `noise`, their centres."""
+        images = np.empty((len(rows), self._side, self._side, 3), np.uint8)
+
+        def fill(at: int) -> None:
+            images[at] = self._read(self._paths[rows[at]], None if noise is None else noise[at])
+
+        threads = min(torch.get_num_threads(), _MOST_THREADS)
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(fill, range(len(rows))))
+        return images
+
+    def _read(self, path: str, noise: np.ndarray | None) -> np.ndarray:
+        try:
+            image = decode.opened(Path(path), 2 * self._side)
+        except SrilError as error:
+            raise SrilError(f"{path} {error}; mend it, and the same command resumes") from None
+        width, height = image.size
+        if noise is None:
+            half = _CENTRE_SHARE * min(width, height) / 2
+            box = (width / 2 - half, height / 2 - half, width / 2 + half, height / 2 + half)
+        else:
+            box = random_box(width, height, noise)
+        return np.asarray(image.resize((self._side,) * 2, Image.Resampling.BILINEAR, box))

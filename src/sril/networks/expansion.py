@@ -1,0 +1,61 @@
+"""Networks that grow by whole backbones, as in DER and FOSTER."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from sril.networks.backbone import Backbone, Features
+from sril.networks.heads import LinearHead, Network
+
+
+class Concatenated(Backbone):
+    """Its members' embeddings end to end, oldest first. Only the newest trains and gives maps."""
+
+    def __init__(self, members: list[Backbone]) -> None:
+        super().__init__(members[-1].spec)
+        self.members = nn.ModuleList(members)
+        self.width = sum(member.width for member in members)
+        self.map_width, self.class_tokens = members[-1].map_width, members[-1].class_tokens
+        self.members[:-1].requires_grad_(False)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.members[:-1].eval()
+        return self
+
+    def features(self, normalised: Tensor) -> Features:
+        outputs = [member.features(normalised) for member in members_of(self)]
+        return Features(
+            torch.cat([each.embedding.float() for each in outputs], 1), outputs[-1].maps
+        )
+
+    def by_position(self, feature_map: Tensor) -> Tensor:
+        return members_of(self)[-1].by_position(feature_map)
+
+
+def members_of(backbone: Backbone) -> list[Backbone]:
+    return list(backbone.members) if isinstance(backbone, Concatenated) else [backbone]  # type: ignore[arg-type]
+
+
+@torch.no_grad()
+def expanded(network: Network, classes: int) -> Network:
+    """A copy with its newest backbone repeated, and a random head that holds the old one."""
+    members, old = deepcopy(members_of(network.backbone)), network.head
+    backbone = Concatenated([*members, deepcopy(members[-1]).requires_grad_(True)])
+    head, known = LinearHead(backbone.width), old.classes
+    head.grow(classes)
+    head.weight[:known, : network.backbone.width] = old.get_parameter("weight")[:known]
+    head.bias[:known] = old.get_parameter("bias")[:known]
+    return Network(backbone, head)
+
+
+def shaped_like(tensors: Mapping[str, Tensor], name: str, model: Backbone) -> Network:
+    """A network of as many copies of `model` as the one that was saved under `name`."""
+    prefix = f"{name}.backbone.members."
+    members = {key.removeprefix(prefix).split(".")[0] for key in tensors if key.startswith(prefix)}
+    copies = [deepcopy(members_of(model)[-1]) for _ in range(max(len(members), 1))]
+    backbone = Concatenated(copies) if members else copies[0]
+    return Network(backbone, LinearHead(backbone.width))
