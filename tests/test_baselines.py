@@ -223,7 +223,7 @@ def test_cscct():
 
 
 def test_mnemonics_changes_the_pixels_alone_and_only_at_a_rate():
-    learners = [quick_learner("replay+mnemonics", pixel_lr=rate) for rate in (0, 10)]
+    learners = [quick_learner("replay+mnemonics", pixel_lr=rate) for rate in (0, 1)]
     learners.append(quick_learner("replay"))
     for learner in learners:
         learner.learn(*labelled({"a": 8, "b": 8}))
@@ -245,7 +245,7 @@ def test_a_small_step_on_the_pixels_lowers_the_outer_loss(loss):
     real = Batch(as_images(tensor(labelled({"a": 4, "b": 4}, draw=1)[0])), torch.arange(8) // 4)
     before = objective(real)["loss"]
     (gradient,) = torch.autograd.grad(before, objective.shifts)
-    objective.shifts.data -= 0.1 * gradient / gradient.abs().max()
+    objective.shifts.data -= gradient
     assert objective(real)["loss"] < before
 
 

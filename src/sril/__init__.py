@@ -11,14 +11,18 @@ if TYPE_CHECKING:
     from sril.experiments.runner import run
     from sril.experiments.tuning import tune
     from sril.learner.learner import Learner, load
+    from sril.reports import report
+    from sril.sweeps import sweep
 
-__all__ = ["Learner", "SrilError", "__version__", "check", "load", "run", "tune"]
+__all__ = ["Learner", "SrilError", "__version__", "check", "load", "report", "run", "sweep", "tune"]
 
 # Imported on first use, so that `sril --help` does not wait for torch.
 _HOMES = {
     "Learner": "sril.learner.learner",
     "check": "sril.conformance",
     "load": "sril.learner.learner",
+    "report": "sril.reports",
+    "sweep": "sril.sweeps",
     "run": "sril.experiments.runner",
     "tune": "sril.experiments.tuning",
 }

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 _LONGEST_LISTING = 20
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -46,3 +47,8 @@ def count(number: int, noun: str) -> str:
 def printable(text: object) -> str:
     """Users' text with control characters spelled out, so that a terminal does not obey them."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def as_cell(text: str | None) -> str:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe leads."""
+    return ("'" if (text or "").startswith(_FORMULA_STARTS) else "") + printable(text or "")

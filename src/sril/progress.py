@@ -55,8 +55,13 @@ class _Display(Progress):
 _display = cache(_Display)
 
 
+def is_follower() -> bool:
+    """Under `torchrun`, only the first process speaks."""
+    return "LOCAL_RANK" in os.environ and os.environ.get("RANK", "0") != "0"
+
+
 def _quiet() -> bool:
-    return bool(os.environ.get("SRIL_QUIET"))
+    return bool(os.environ.get("SRIL_QUIET")) or is_follower()
 
 
 def note(message: str) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from sril.cli import experiments, photos, upkeep
+from sril.cli import experiments, photos, sweeps, upkeep
 from sril.errors import SrilError, printable
 from sril.version import __version__
 
@@ -17,6 +17,8 @@ app = typer.Typer(
 )
 for command in (
     experiments.run,
+    sweeps.sweep,
+    sweeps.report,
     experiments.tune,
     experiments.check,
     photos.learn,

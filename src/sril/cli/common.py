@@ -1,14 +1,13 @@
 """Options and output that several commands share."""
 
 import json
-import tomllib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from sril.errors import SrilError, printable
+from sril.errors import printable
 
 ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="The model folder.")]
 Device = Annotated[
@@ -23,21 +22,6 @@ TaskText = Annotated[
     typer.Option("--task", metavar="TEXT", help="The task's descriptor, for alice and its kind."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-
-def parse_changes(changes: list[str] | None) -> dict[str, Any]:
-    """Values are TOML; a bare word is text."""
-    parsed = {}
-    for change in changes or []:
-        key, equals, text = (part.strip() for part in change.partition("="))
-        if not (key and equals and text):
-            raise SrilError(f"--set takes KEY=VALUE, not {change!r}")
-        try:
-            value = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
-            value = text
-        parsed[key.replace("-", "_")] = value
-    return parsed
 
 
 def say(lines: Iterable[str]) -> None:

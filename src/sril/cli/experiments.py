@@ -6,7 +6,9 @@ from typing import Annotated
 
 import typer
 
-from sril.cli.common import Changes, Device, parse_changes, print_table, say
+from sril import progress
+from sril.changes import parse_changes
+from sril.cli.common import Changes, Device, print_table, say
 
 RecipeName = Annotated[
     str, typer.Argument(help="A built-in name (see `sril list`) or a TOML file.")
@@ -20,6 +22,9 @@ Data = Annotated[
 ]
 Out = Annotated[Path | None, typer.Option(help="The default is a folder under runs/.")]
 Order = Annotated[int, typer.Option(help="The class order, from 0.")]
+Tensorboard = Annotated[
+    bool, typer.Option("--tensorboard", help="Write training curves into the run folder.")
+]
 
 
 def run(
@@ -30,10 +35,11 @@ def run(
     order: Order = 0,
     seed: int = 1,
     device: Device = None,
+    tensorboard: Tensorboard = False,
     changes: Changes = None,
 ) -> None:
     """Run one experiment. The same command again resumes it."""
-    overrides = parse_changes(changes)
+    overrides = parse_changes(changes) | ({"tensorboard": True} if tensorboard else {})
     from sril.experiments import runner
     from sril.experiments.report import summary_table, task_table
 
@@ -47,6 +53,8 @@ def run(
         device=device,
         overrides=overrides,
     )
+    if progress.is_follower():
+        return
     if results.get("parameters"):
         print_table(task_table(results))
         print()
@@ -106,12 +114,14 @@ def check(
 
 
 def list_names() -> None:
-    """List the recipes, the methods and the plug-ins."""
+    """List the recipes, the suites, the methods and the plug-ins."""
     from sril.experiments.recipe import built_in_names, load_recipe
     from sril.methods.registry import METHODS, PLUGINS, others
+    from sril.sweeps.suite import load_suite, suite_names
 
     groups = {
         "Recipes": {name: load_recipe(name).description for name in built_in_names()},
+        "Suites": {name: load_suite(name)[0].description for name in suite_names()},
         "Methods": {name: method.summary for name, method in METHODS.items()},
         "Plug-ins, as host+plugin": {name: plugin.summary for name, plugin in PLUGINS.items()},
         "Yours": {name: getattr(kind, "summary", "") for name, kind in others().items()},

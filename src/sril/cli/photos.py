@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from sril.changes import parse_changes
 from sril.cli.common import (
     AsJson,
     Changes,
     Device,
     ModelFolder,
     TaskText,
-    parse_changes,
     print_json,
     print_table,
     say,
 )
-from sril.errors import SrilError, count, printable
+from sril.errors import SrilError, as_cell, count
 
 if TYPE_CHECKING:
     from sril.learner.learner import Learner
@@ -33,7 +33,6 @@ LabelledPhotos = Annotated[
 SkipBad = Annotated[
     bool, typer.Option("--skip-bad", help="Go on without photos that are unusable.")
 ]
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _ROWS_SHOWN = 10
 
 
@@ -141,14 +140,10 @@ def predict(
 
 
 def _csv_row(prediction: "Prediction", runners_up: int) -> list[str]:
-    def text(value: str | None) -> str:
-        """A spreadsheet runs a cell that starts like a formula, unless an apostrophe leads."""
-        return ("'" if (value or "").startswith(_FORMULA_STARTS) else "") + printable(value or "")
-
-    ranked = [cell for label, score in prediction.top for cell in (text(label), f"{score:.4f}")]
+    ranked = [cell for label, score in prediction.top for cell in (as_cell(label), f"{score:.4f}")]
     ranked = ranked or [""] * (2 + 2 * runners_up)
     unknown = "" if prediction.error else str(prediction.unknown).lower()
-    return [text(prediction.path), *ranked[:2], unknown, text(prediction.error), *ranked[2:]]
+    return [as_cell(prediction.path), *ranked[:2], unknown, as_cell(prediction.error), *ranked[2:]]
 
 
 def evaluate(

@@ -92,4 +92,5 @@ class Subject:
         quick = {key: value for key, value in (_QUICK | changes).items() if self.has(key)}
         kind = _OneTask if self.kind.needs_identity else Learner
         how: dict[str, Any] = {"seed": seed, "device": "cpu", "precision": "float32"}
-        return kind(self.name, **how | quick | self.settings)
+        how.update(quick | self.settings)
+        return kind(self.name, **how)

@@ -1,6 +1,8 @@
 """The data sets of benchmark runs."""
 
 import json
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -8,15 +10,19 @@ from typing import Literal
 import numpy as np
 from PIL import Image
 
-from sril.data import cifar
+from sril.data import cifar, imagenet
 from sril.data.decode import to_pixels
-from sril.data.folders import class_root
+from sril.data.folders import Split, class_root, labelled_photos
 from sril.data.images import ImageSet, rows_by_class
 from sril.data.loading import load_all
+from sril.data.names import class_name
 from sril.data.sources import labelled
+from sril.data.streaming import PhotoFiles
 from sril.errors import SrilError
 
-DataName = Literal["digits", "cifar100", "folders"]
+DataName = Literal[
+    "digits", "cifar100", "imagenet100", "imagenet100-lucir", "imagenet1000", "folders"
+]
 _DIGITS_TEST_SHARE = 0.25
 
 
@@ -32,7 +38,10 @@ class Benchmark:
         return replace(self, train=train, test=test)
 
 
-def load_benchmark(name: DataName, location: Path | None, side: int) -> Benchmark:
+def load_benchmark(
+    name: DataName, location: Path | None, side: int, stream: bool = False
+) -> Benchmark:
+    """`stream` leaves the photos of class folders on disk, as ImageNet's always are."""
     if name == "digits":
         if location:
             raise SrilError("the digits come with scikit-learn, so this recipe takes no --data")
@@ -42,14 +51,18 @@ def load_benchmark(name: DataName, location: Path | None, side: int) -> Benchmar
     if name == "folders":
         if not location:
             raise SrilError("this recipe needs --data: a folder with train/ and test/ inside")
-        return _folders(location, side)
+        return _folders(location, side, stream)
+    if name in imagenet.CLASSES:
+        if not location:
+            raise SrilError("this recipe needs --data: ImageNet's folder, with train/ and val/")
+        return _streamed(*imagenet.find_files(name, location), side)
     official = cifar.find_official(location) if location else cifar.download()
     if official:
         train, test, names = cifar.read_official(official)
         benchmark = Benchmark(_resized(*train, side), _resized(*test, side), names)
     else:
         assert location
-        benchmark = _folders(location, side)
+        benchmark = _folders(location, side, stream)
     if (found := len(benchmark.class_names)) != cifar.CLASSES:
         raise SrilError(
             f"{location} has {found} classes, but CIFAR-100 has {cifar.CLASSES}; "
@@ -59,6 +72,10 @@ def load_benchmark(name: DataName, location: Path | None, side: int) -> Benchmar
 
 
 def published_orders(name: DataName) -> list[list[int]]:
+    if name in imagenet.CLASSES:
+        return [
+            np.random.RandomState(imagenet.ORDER_SEED).permutation(imagenet.CLASSES[name]).tolist()
+        ]
     if name != "cifar100":
         return []
     return json.loads(Path(__file__).with_name("cifar100_orders.json").read_bytes())["orders"]
@@ -82,16 +99,37 @@ def _digits(side: int) -> Benchmark:
     return Benchmark(*_split(images, _DIGITS_TEST_SHARE), [str(digit) for digit in range(10)])
 
 
-def _folders(location: Path, side: int) -> Benchmark:
+def _folders(location: Path, side: int, stream: bool) -> Benchmark:
     if not location.is_dir() or class_root(location, "train") == class_root(location, "test"):
         raise SrilError(
             f"{location} is neither the official data set nor train/ and test/ class folders"
         )
+    if stream:
+        files = _by_class(location, "train"), _by_class(location, "test")
+        _require_same_classes(location, *files)
+        return _streamed(*files, side)
     train = load_all(labelled(location, None, "train", ()), side)
     test = load_all(labelled(location, None, "test", ()), side)
-    if lopsided := sorted(set(train.class_names) ^ set(test.class_names)):
-        raise SrilError(f"{location}: class {lopsided[0]!r} is in only one of train and test")
+    _require_same_classes(location, train.class_names, test.class_names)
     return Benchmark(train.images, test.images, train.class_names)
+
+
+def _require_same_classes(location: Path, train: Iterable[str], test: Iterable[str]) -> None:
+    if lopsided := sorted(set(train) ^ set(test)):
+        raise SrilError(f"{location}: class {lopsided[0]!r} is in only one of train and test")
+
+
+def _by_class(location: Path, split: Split) -> imagenet.Files:
+    files = defaultdict(list)
+    for path, folder in labelled_photos(location, split):
+        files[class_name(folder)].append(path)
+    return files
+
+
+def _streamed(train: imagenet.Files, test: imagenet.Files, side: int) -> Benchmark:
+    names = sorted(train)
+    sets = (PhotoFiles.labelled((files[name] for name in names), side) for files in (train, test))
+    return Benchmark(next(sets), next(sets), names)
 
 
 def _resized(pixels: np.ndarray, labels: np.ndarray, side: int) -> ImageSet:

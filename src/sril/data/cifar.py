@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 from sril import progress
 from sril.errors import SrilError, first_line
@@ -40,7 +41,8 @@ def download() -> Path:
     if not archive.exists():
         progress.note(f"Downloading CIFAR-100 (169 MB) to {archive}.")
     try:
-        download_url(CIFAR100.url, archive.parent, archive.name, CIFAR100.tgz_md5)
+        with FileLock(archive.with_suffix(".lock")):  # Runs that start together download it once.
+            download_url(CIFAR100.url, archive.parent, archive.name, CIFAR100.tgz_md5)
     except (OSError, RuntimeError) as error:
         raise SrilError(
             f"cannot download {CIFAR100.url} ({first_line(error)}); give a copy with --data"

@@ -1,6 +1,7 @@
 """Photos that stay on disk, and are decoded and cropped each time that they are read."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,11 +22,15 @@ class PhotoFiles:
         self._paths, self._side = paths, side
 
     @classmethod
-    def labelled(cls, paths: Sequence[str], labels: Sequence[int], side: int) -> ImageSet:
+    def labelled(cls, by_class: Iterable[list[Path]], side: int) -> ImageSet:
         """A photo's key is a hash of its name, since hashing the files would read them all."""
-        keys = stack_keys([key_of(Path(path).name.encode(errors="replace")) for path in paths])
+        paths, labels, keys = list[str](), list[int](), list[bytes]()
+        for label, files in enumerate(by_class):
+            paths += map(str, files)
+            labels += [label] * len(files)
+            keys += [key_of(os.fsencode(f"{label}/{file.name}")) for file in files]
         rows = np.arange(len(paths))
-        return ImageSet(cls(paths, side), side, rows, np.array(labels, np.int64), keys)
+        return ImageSet(cls(paths, side), side, rows, np.array(labels, np.int64), stack_keys(keys))
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         return self.cropped(rows, None)
@@ -38,7 +43,7 @@ class PhotoFiles:
             images[at] = self._read(self._paths[rows[at]], None if noise is None else noise[at])
 
         threads = min(torch.get_num_threads(), _MOST_THREADS)
-        with ThreadPoolExecutor(threads) as pool:
+        with decode.decoders(), ThreadPoolExecutor(threads) as pool:
             list(pool.map(fill, range(len(rows))))
         return images
 

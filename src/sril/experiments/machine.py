@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from sril.training import ranks
 from sril.training.execution import Execution
 from sril.version import __version__
 
@@ -20,6 +21,7 @@ def hardware(execution: Execution) -> dict[str, Any]:
         "system": f"{platform.system()} {platform.machine()}",
         "cpu": named[1] if named else platform.processor(),
         "threads": torch.get_num_threads(),
+        "processes": ranks.count(),
         "gpu": torch.cuda.get_device_name(execution.place) if on_gpu else None,
     }
 

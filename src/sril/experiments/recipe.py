@@ -40,6 +40,8 @@ class Protocol(Settings):
     """Stop after this many classes."""
     validation: float = Field(0.0, ge=0, lt=1)
     """Score on this share of the training images, in place of the test images."""
+    stream: bool = False
+    """Decode class folders' photos as they are needed, and crop them as ImageNet's are."""
 
     @model_validator(mode="after")
     def _has_tasks(self) -> Self:
@@ -69,7 +71,7 @@ class Published(Settings):
     source: str
     recipe: str
     """The recipe whose method, protocol and settings the figures hold for."""
-    training_images: int
+    training_images: int | None
     average_accuracy: dict[str, float] = Field(default_factory=dict)
     deviation: dict[str, float] = Field(default_factory=dict)
     rivals: dict[str, float] = Field(default_factory=dict)
@@ -134,6 +136,13 @@ def load_recipe(name: str, method: MethodChoice | None = None) -> Recipe:
     return recipe.model_copy(update={"methods": tables})
 
 
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except ValueError as error:
+        raise SrilError(f"{path} is not valid TOML in UTF-8: {error}") from None
+
+
 def _values(name: str, folder: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
     path = _BUILT_IN / f"{name}.toml" if name in built_in_names() else folder / name
     if not path.is_file():
@@ -142,10 +151,7 @@ def _values(name: str, folder: Path, extended_by: tuple[Path, ...]) -> dict[str,
         raise unknown("recipe", name, built_in_names())
     if path.resolve() in extended_by:
         raise SrilError(f"{path} extends itself")
-    try:
-        values = tomllib.loads(path.read_text("utf-8-sig"))
-    except ValueError as error:
-        raise SrilError(f"{path} is not valid TOML in UTF-8: {error}") from None
+    values = read_toml(path)
     if isinstance(values.get("method"), str):
         values["method"] = choose_method(values["method"], path.parent)
     if not isinstance(values.get("extends"), str):

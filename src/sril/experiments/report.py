@@ -1,6 +1,5 @@
 """A finished run as a table and as an HTML page."""
 
-from io import StringIO
 from pathlib import Path
 from textwrap import shorten
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sril.pages import write_page
+from sril.plots import as_svg, new_figure, styled, whole_ticks
 
 _METRICS = {"average_accuracy": "Average", "last_accuracy": "Last", "forgetting": "Forgetting"}
 _METRICS_BY_TASK = {
@@ -48,6 +48,7 @@ def task_table(results: dict[str, Any]) -> list[list[str]]:
     return [*rows, ["shared by all", "", "", f"{parameters['shared']:,}"]]
 
 
+@styled()
 def write_report(path: Path, results: dict[str, Any]) -> None:
     write_page(
         path,
@@ -67,9 +68,7 @@ def _published_averages(results: dict[str, Any]) -> dict[str, float]:
 
 
 def _curve(results: dict[str, Any]) -> str:
-    from matplotlib.ticker import MaxNLocator
-
-    axes, published = _axes(height=4), _published_averages(results)
+    axes, published = new_figure(4).subplots(), _published_averages(results)
     steps, unit = results["classes_after_task"], "Classes"
     if results.get("task_identity") or len(set(steps)) < len(steps):
         steps, unit = range(1, len(steps) + 1), "Tasks"
@@ -80,17 +79,13 @@ def _curve(results: dict[str, Any]) -> str:
             label = f"{name}, published average ({published[name]:.2f})"
             axes.axhline(published[name], color=line.get_color(), linestyle="--", label=label)
     axes.set(xlabel=f"{unit} learned", ylabel="Accuracy (%)")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
-    axes.legend(frameon=False)
-    return _svg(axes)
+    whole_ticks(axes.xaxis)
+    axes.legend()
+    return as_svg(axes.figure)
 
 
 def _channels(gains: list[list[float]]) -> str:
-    from matplotlib.ticker import MaxNLocator
-
-    axes, table = _axes(height=min(1.2 + 0.25 * len(gains), 8)), np.array(gains)
+    axes, table = new_figure(min(1.2 + 0.25 * len(gains), 8)).subplots(), np.array(gains)
     order = np.lexsort((-table.max(0), table.argmax(0)))
     reach = max(abs(table - 1).max(), 1e-3)
     picture = axes.imshow(
@@ -103,20 +98,7 @@ def _channels(gains: list[list[float]]) -> str:
         extent=(0, table.shape[1], len(table) + 0.5, 0.5),
     )
     axes.set(xlabel="Channels, grouped by the task that raises each most", ylabel="Task", xticks=[])
-    axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    whole_ticks(axes.yaxis)
+    axes.grid(False)
     axes.figure.colorbar(picture, label="Mean gain")
-    return _svg(axes)
-
-
-def _axes(height: float) -> Any:
-    from matplotlib.figure import Figure
-
-    return Figure((8, height), layout="constrained").subplots()
-
-
-def _svg(axes: Any) -> str:
-    drawing = StringIO()
-    axes.figure.savefig(
-        drawing, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
-    )
-    return "<svg" + drawing.getvalue().partition("<svg")[2]
+    return as_svg(axes.figure)

@@ -10,9 +10,11 @@ from filelock import FileLock, Timeout
 
 from sril.errors import SrilError
 from sril.files import PARTIAL_SUFFIX, write_json
+from sril.training import ranks
 
 _FORMAT = "sril-run"
 _FORMAT_VERSION = 1
+_NEEDED_IN_RESULTS = {"method", "protocol", "settings", "class_names", "average_accuracy"}
 _LOCK = ".sril-lock"
 
 
@@ -24,6 +26,9 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.results = path / "results.json"
         self.report = path / "report.html"
+        self.analysis = path / "analysis.json"
+        self.first_backbone = path / "first-backbone.safetensors"
+        self.tensorboard = path / "tensorboard"
         self._file = path / "run.json"
         self._identity = json.loads(json.dumps(identity))
         self.log = self._read_log()
@@ -36,8 +41,20 @@ class RunFolder:
         except Timeout:
             raise SrilError(f"another run is using {self.path}; choose another --out") from None
         with lock:
+            self._mirror_leader()
             self.log = self._read_log()
             yield
+
+    def _mirror_leader(self) -> None:
+        """Give every rank the leader's files, so that all resume from one place."""
+        if ranks.count() == 1:
+            return
+        files = [*self.path.glob("*.*"), *self.model.glob("*.*"), *self.checkpoints.glob("*.*")]
+        for name in ranks.leaders([f.relative_to(self.path) for f in files if f.name[0] != "."]):
+            content = ranks.leaders(None if ranks.own() else (self.path / name).read_bytes())
+            if ranks.own():
+                (self.path / name).parent.mkdir(exist_ok=True)
+                (self.path / name).write_bytes(content)
 
     def require_data(self, fingerprint: str) -> None:
         if self.log.setdefault("data", fingerprint) != fingerprint:
@@ -45,6 +62,12 @@ class RunFolder:
 
     def write_log(self) -> None:
         write_json(self._file, self.log)
+
+    def add_analysis(self, found: dict[str, Any]) -> None:
+        if found:
+            write_json(
+                self.analysis, (_read(self.analysis) if self.analysis.exists() else {}) | found
+            )
 
     def clear_checkpoints(self) -> None:
         if self.checkpoints.exists():
@@ -55,7 +78,7 @@ class RunFolder:
                 self.checkpoints.rmdir()
 
     def read_results(self) -> dict[str, Any]:
-        return self._read(self.results)
+        return _read(self.results)
 
     def _read_log(self) -> dict[str, Any]:
         if not self._file.exists():
@@ -63,11 +86,7 @@ class RunFolder:
                 raise SrilError(f"{self.path} is in use and holds no run; choose another --out")
             marks = {"format": _FORMAT, "format_version": _FORMAT_VERSION}
             return {**marks, "identity": self._identity, "tasks": []}
-        log = self._read(self._file)
-        if log.get("format") != _FORMAT:
-            raise SrilError(f"{self.path} holds another program's run; choose another --out")
-        if log["format_version"] > _FORMAT_VERSION:
-            raise SrilError(f"{self.path} was written by a newer sril; upgrade sril")
+        log = _read_run_log(self._file)
         # A setting that a later release adds is absent here, and is no difference.
         for key, value in self._identity.items():
             if (earlier := log["identity"].get(key, value)) != value:
@@ -77,8 +96,27 @@ class RunFolder:
                 )
         return log
 
-    def _read(self, file: Path) -> dict[str, Any]:
-        try:
-            return dict(json.loads(file.read_bytes()))
-        except (ValueError, TypeError):
-            raise SrilError(f"{file} is damaged; choose another --out") from None
+
+def read_run(path: Path) -> dict[str, Any]:
+    """A finished run's results, with its `analysis`."""
+    _read_run_log(path / "run.json")
+    results, analysis = _read(path / "results.json"), path / "analysis.json"
+    if missing := _NEEDED_IN_RESULTS - results.keys():
+        raise SrilError(f"{path / 'results.json'} is damaged: it has no {min(missing)}")
+    return {**results, "analysis": _read(analysis) if analysis.exists() else {}}
+
+
+def _read_run_log(file: Path) -> dict[str, Any]:
+    log = _read(file)
+    if log.get("format") != _FORMAT:
+        raise SrilError(f"{file.parent} holds another program's run; name another folder")
+    if log["format_version"] > _FORMAT_VERSION:
+        raise SrilError(f"{file.parent} was written by a newer sril; upgrade sril")
+    return log
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError):
+        raise SrilError(f"{file} is damaged; move that run away") from None

@@ -1,19 +1,24 @@
 """One experiment: a loop of learn, save and evaluate, which resumes wherever it was stopped."""
 
+import os
 import time
 from collections import defaultdict
+from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
 from sril import progress
-from sril.data.benchmarks import load_benchmark, published_orders
-from sril.data.images import key_of
+from sril.data.benchmarks import load_benchmark
 from sril.errors import SrilError
 from sril.experiments import machine, metrics
-from sril.experiments.recipe import Protocol, Recipe, load_recipe
+from sril.experiments.analysis import Drift
+from sril.experiments.boards import board, require_tensorboard
+from sril.experiments.experiment import Experiment
+from sril.experiments.published import published_for
 from sril.experiments.report import write_report
 from sril.experiments.run_folder import RunFolder
 from sril.experiments.tasks import Tasks
@@ -21,29 +26,13 @@ from sril.files import cache_folder, write_json
 from sril.learner.folder import holds_model, write_states
 from sril.learner.learner import read_model
 from sril.learner.model import Model
-from sril.methods.base import MethodSettings
-from sril.methods.registry import MethodChoice, source_mark
+from sril.methods.registry import MethodChoice
+from sril.methods.rehearsal import Rehearsal
 from sril.methods.tasks.base import TaskMethod
-from sril.settings import Settings
-from sril.training.execution import Execution, Precision
+from sril.training import ranks
+from sril.training.execution import Execution
 from sril.training.inference import Embedder
 from sril.training.loop import Trainer
-
-
-class _HowToRun(Settings):
-    """Settings that change the speed and the rounding, but not the experiment."""
-
-    precision: Precision | None = None
-    compile: bool | None = None
-    reuse_first_task: bool = True
-
-
-HOW_TO_RUN = set(_HowToRun.model_fields)
-
-
-def changes_mark(changes: dict[str, Any]) -> str:
-    """What keeps the default folders of runs with different `--set` apart."""
-    return "-" + key_of(repr(sorted(changes.items())).encode()).hex()[:6] if changes else ""
 
 
 def run(
@@ -62,61 +51,91 @@ def run(
 
     `settings`, or `overrides`, change the recipe as `--set` does. The same call again resumes.
     """
-    changes = {**(overrides or {}), **settings}
-    name, loaded = Path(recipe).name.removesuffix(".toml"), load_recipe(str(recipe), method)
-    method = loaded.method_for(method, changes)
-    # An edited method must not be handed the results of its earlier self.
-    code = {"method_code": mark} if (mark := source_mark(method)) else {}
-    if out is None:
-        out = Path("runs", f"{name}-{method}-order{order}-seed{seed}{changes_mark(changes | code)}")
-    how = _HowToRun.parse({key: changes.pop(key) for key in HOW_TO_RUN & changes.keys()})
+    experiment = Experiment.of(str(recipe), method, order, seed, {**(overrides or {}), **settings})
+    experiment.require_order()
+    how = experiment.how
+    if how.tensorboard:
+        require_tensorboard()
+    if ranks.launched() and device in (None, "auto", "cuda") and torch.cuda.is_available():
+        device = f"cuda:{os.environ['LOCAL_RANK']}"
     requested = Execution.choose(device, how.precision, how.compile)
-    protocol, chosen = loaded.resolve(method, changes)
-    orders = len(published_orders(protocol.data)) or 2**32
-    if not 0 <= order < orders:
-        raise SrilError(f"the class order must be from 0 to {orders - 1}, not {order}")
-    header = {"method": method, "order": order, "seed": seed}
-    identity = {**header, **code, **protocol.model_dump(), **chosen.model_dump()}
-    identity |= how.model_dump(exclude={"reuse_first_task"})
-    folder = RunFolder(Path(out).expanduser(), identity)
-
-    model = Model.new(method, chosen, seed)
+    path = Path(out or Path("runs", experiment.folder_name)).expanduser()
     location = None if data is None else Path(data).expanduser()
-    benchmark = load_benchmark(protocol.data, location, model.record.backbone.image_size)
-    tasks = Tasks.of(benchmark, protocol, order)
+    with ranks.joined(requested.place), ExitStack() as stack:
+        if ranks.own():  # Only the leader's folder is kept, so the machines need share none.
+            path = Path(stack.enter_context(TemporaryDirectory(dir=cache_folder("scratch"))))
+        folder = RunFolder(path, experiment.identity)
+        results = _run_in(folder, experiment, location, requested, device)
+    progress.note(f"The results, the report and the model are in {path}.")
+    return results
+
+
+def _run_in(
+    folder: RunFolder,
+    experiment: Experiment,
+    data: Path | None,
+    requested: Execution,
+    device: str | None,
+) -> dict[str, Any]:
+    protocol, chosen, how = experiment.protocol, experiment.settings, experiment.how
+    model = Model.new(experiment.method, chosen, experiment.seed)
+    if ranks.count() > 1:
+        _require_divisible(model)
+    side = model.record.backbone.image_size
+    benchmark = load_benchmark(protocol.data, data, side, protocol.stream)
+    tasks = Tasks.of(benchmark, protocol, experiment.order)
     chosen.require_room_for(tasks.ends[-1])
     with folder.claimed():
         folder.require_data(tasks.fingerprint)
         if not folder.results.exists():
             steps = tasks.planned_steps(chosen)
             execution = _remembered(folder, requested, device, sum(steps))
-            first_tasks = cache_folder("first-tasks") if how.reuse_first_task else None
-            model = _learn_all(
-                model, tasks, steps, folder, Trainer(execution, folder.checkpoints, first_tasks)
-            )
-            results = {
-                "recipe": name,
-                **header,
-                "scored_on": "validation" if protocol.validation else "test",
-                **metrics.summarise([task["scores"] for task in folder.log["tasks"]]),
-                "published": _published(loaded, method, protocol, chosen, tasks.training_images),
-                "task_identity": protocol.task_identity,
-                **_by_task(model),
-                "classes_after_task": tasks.ends,
-                "class_order": tasks.order,
-                "class_names": tasks.names,
-                "protocol": protocol.model_dump(),
-                "settings": chosen.model_dump(),
-                "execution": execution.model_dump(),
-                "hardware": machine.hardware(execution),
-                "versions": machine.versions(),
-                "timings": _timings(folder.log["tasks"]),
-            }
-            write_json(folder.results, results)
+            shares = how.reuse_first_task and ranks.count() == 1
+            first_tasks = cache_folder("first-tasks") if shares else None
+            with board(folder.tensorboard if how.tensorboard else None) as plot:
+                trainer = Trainer(
+                    execution, folder.checkpoints, first_tasks, keeps_curves=True, plot=plot
+                )
+                model = _learn_all(model, tasks, steps, folder, trainer)
+            write_json(folder.results, _results(experiment, model, tasks, folder, execution))
+            folder.first_backbone.unlink(missing_ok=True)
         results = folder.read_results()
         write_report(folder.report, results)
-    progress.note(f"The results, the report and the model are in {folder.path}.")
     return results
+
+
+def _require_divisible(model: Model) -> None:
+    if model.method.needs_identity:
+        raise SrilError(f"{model.record.method} runs in one process; start it without torchrun")
+    if (size := getattr(model.method.settings, "batch_size", 0)) % ranks.count():
+        raise SrilError(f"batch_size = {size} does not divide among {ranks.count()} processes")
+
+
+def _results(
+    experiment: Experiment, model: Model, tasks: Tasks, folder: RunFolder, execution: Execution
+) -> dict[str, Any]:
+    protocol, chosen = experiment.protocol, experiment.settings
+    return {
+        "recipe": experiment.name,
+        **experiment.header,
+        "scored_on": "validation" if protocol.validation else "test",
+        **metrics.summarise([task["scores"] for task in folder.log["tasks"]]),
+        "published": published_for(
+            experiment.recipe, experiment.method, protocol, chosen, tasks.training_images
+        ),
+        "task_identity": protocol.task_identity,
+        **_by_task(model),
+        "classes_after_task": tasks.ends,
+        "class_order": tasks.order,
+        "class_names": tasks.names,
+        "images": tasks.images,
+        "protocol": protocol.model_dump(),
+        "settings": chosen.model_dump(),
+        "execution": execution.model_dump(),
+        "hardware": machine.hardware(execution),
+        "versions": machine.versions(),
+        "timings": _timings(folder.log["tasks"]),
+    }
 
 
 def _remembered(
@@ -125,8 +144,10 @@ def _remembered(
     """The path that the run began on, since another would round differently."""
     execution = requested.model_copy(update={"compile": requested.compiles(steps)})
     if earlier := folder.log.get("execution"):
-        if device is None or execution.device == earlier["device"]:
+        if device is None:
             return Execution.choose(**earlier)
+        if execution.place.type == torch.device(earlier["device"]).type:  # Any of the GPUs.
+            return Execution.choose(**earlier | {"device": device})
         progress.warn(f"this run began on {earlier['device']}; it goes on, but not bit for bit")
     folder.log["execution"] = execution.model_dump()
     folder.write_log()
@@ -136,7 +157,10 @@ def _remembered(
 def _learn_all(
     model: Model, tasks: Tasks, steps: list[int], folder: RunFolder, trainer: Trainer
 ) -> Model:
-    scored = folder.log["tasks"]
+    scored, drift = folder.log["tasks"], None
+    if isinstance(model.method, Rehearsal):
+        untrained, test = model.method.network.backbone, tasks.lessons[0].test
+        drift = Drift(untrained, folder.first_backbone, test, trainer.execution)
     if holds_model(folder.model):
         model = read_model(folder.model)[0]
         progress.note(f"Resuming after task {model.record.tasks}.")
@@ -154,9 +178,15 @@ def _learn_all(
                 model.learn(train, taught, trainer, descriptor if by_task else None)
                 write_states(folder.model, [model.state()], replaceable=None)
             folder.clear_checkpoints()
+            if drift and isinstance(model.method, Rehearsal):
+                is_last = number + 1 == len(tasks.ends)
+                folder.add_analysis(drift.measure(model.method.network.backbone, number, is_last))
             scored.append(_evaluate(model, tasks, number, trainer.execution))
             folder.write_log()
-            figures = ", ".join(f"{n} {s['overall']:.1f}%" for n, s in scored[-1]["scores"].items())
+            overall = {name: score["overall"] for name, score in scored[-1]["scores"].items()}
+            if trainer.plot:
+                trainer.plot("Accuracy", number + 1, overall)
+            figures = ", ".join(f"{name} {accuracy:.1f}%" for name, accuracy in overall.items())
             place = f"Task {number + 1} of {len(tasks.ends)}, {tasks.ends[number]} classes"
             progress.note(f"{place}: {figures}")
     return model
@@ -207,18 +237,3 @@ def _timings(tasks: list[dict[str, Any]]) -> dict[str, Any]:
     by_task = [{key: value for key, value in task.items() if key != "scores"} for task in tasks]
     total = sum(task["learn_seconds"] + task["evaluate_seconds"] for task in tasks)
     return {"seconds": total, "tasks": by_task}
-
-
-def _published(
-    recipe: Recipe, method: str, protocol: Protocol, settings: MethodSettings, images: int
-) -> dict[str, Any] | None:
-    published = recipe.published
-    if published is None:
-        return None
-    original = load_recipe(published.recipe)
-    comparable = (
-        method == original.method
-        and (protocol, settings) == original.resolve(method, {})
-        and images == published.training_images
-    )
-    return {**published.model_dump(), "comparable": comparable}

@@ -34,6 +34,8 @@ class Tasks:
     task_identity: bool
     training_images: int
     fingerprint: str
+    images: str
+    """The same for the same images, whatever the order of their classes."""
 
     @classmethod
     def of(cls, benchmark: Benchmark, protocol: Protocol, order_number: int) -> "Tasks":
@@ -49,7 +51,10 @@ class Tasks:
         else:
             lessons = _by_class(train, test, names, ends)
         fingerprint = train.fingerprint() + test.fingerprint()
-        return cls(lessons, order, names, ends, protocol.task_identity, len(train), fingerprint)
+        images = benchmark.train.fingerprint()[:16] + benchmark.test.fingerprint()[:16]
+        return cls(
+            lessons, order, names, ends, protocol.task_identity, len(train), fingerprint, images
+        )
 
     def planned_steps(self, settings: MethodSettings) -> list[int]:
         sizes = [len(lesson.train) for lesson in self.lessons]

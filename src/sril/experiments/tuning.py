@@ -9,8 +9,9 @@ from typing import Any
 
 from sril import progress
 from sril.errors import SrilError, listing
+from sril.experiments.experiment import HOW_TO_RUN, changes_mark
 from sril.experiments.recipe import Protocol, Recipe, built_in_names, load_recipe
-from sril.experiments.runner import HOW_TO_RUN, changes_mark, run
+from sril.experiments.runner import run
 from sril.files import write_bytes
 from sril.methods.registry import METHODS, MethodChoice, method_named
 from sril.methods.trained import first_task_twins

@@ -8,20 +8,20 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Container, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Container
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from filelock import FileLock, Timeout
-from safetensors.torch import load_file, save
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from sril import progress
 from sril.errors import SrilError, first_line
-from sril.files import PARTIAL_SUFFIX, write_bytes, write_json
+from sril.files import PARTIAL_SUFFIX, put_in_place, remove, scratch_beside, write_json
 from sril.learner.state import Record, State
+from sril.locks import waited_for
 from sril.version import __version__
 
 FORMAT = "sril-model"
@@ -49,19 +49,9 @@ def require_model(folder: Path) -> None:
     _read_index(folder)
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Wait for other writers. A thread that holds the lock may take it again."""
-    lock = FileLock(folder.resolve() / _LOCK, is_singleton=True)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        progress.note(f"Waiting for another process to finish with {folder}.")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+def locked(folder: Path) -> AbstractContextManager[None]:
+    """Wait for other writers."""
+    return waited_for(folder.resolve() / _LOCK, f"with {folder}")
 
 
 def write_states(folder: Path, states: list[State], replaceable: Container[str] | None) -> str:
@@ -154,13 +144,27 @@ def _names_files(entry: Any) -> bool:
     return isinstance(files, list) and all(_TENSOR_FILE.fullmatch(str(name)) for name in files)
 
 
-def _file_name(digest: str) -> str:
-    return f"sril-{digest[:32]}.safetensors"
-
-
-def _is_intact(path: Path) -> bool:
+def _name_for(path: Path) -> str:
     with path.open("rb") as file:
-        return _file_name(hashlib.file_digest(file, "sha256").hexdigest()) == path.name
+        return f"sril-{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}.safetensors"
+
+
+def _write_part(folder: Path, tensors: dict[str, Tensor]) -> str:
+    """Straight to the disk: as bytes, the tensors would be in memory three times over."""
+    with scratch_beside(folder / INDEX) as scratch:
+        # safetensors writes through a private file of its own, which a kill would leave behind.
+        scratch.mkdir()
+        partial = scratch / "tensors"
+        try:
+            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, partial)
+        except SafetensorError as error:
+            raise OSError(first_line(error)) from None
+        with suppress(OSError):  # Some shares have no permissions.
+            partial.chmod(scratch.stat().st_mode & 0o666)
+        target = folder / _name_for(partial)
+        if not (target.exists() and _name_for(target) == target.name):
+            put_in_place(partial, target)
+    return target.name
 
 
 def _write_tensors(folder: Path, state: State, written: dict[Any, str]) -> list[str]:
@@ -173,16 +177,13 @@ def _write_tensors(folder: Path, state: State, written: dict[Any, str]) -> list[
     for tensors in parts.values():
         identity = tuple((name, t.data_ptr(), t.shape) for name, t in tensors.items())
         if identity not in written:
-            content = save({name: tensor.contiguous() for name, tensor in tensors.items()})
-            written[identity] = name = _file_name(hashlib.sha256(content).hexdigest())
-            if not ((folder / name).exists() and _is_intact(folder / name)):
-                write_bytes(folder / name, content)
+            written[identity] = _write_part(folder, tensors)
         files.append(written[identity])
     return files
 
 
 def _read_tensors(path: Path, briefly: bool) -> dict[str, Tensor]:
-    if not _is_intact(path):
+    if _name_for(path) != path.name:
         raise ValueError(f"{path.name} fails its checksum")
     mapped = load_file(path)
     return mapped if briefly else {name: tensor.clone() for name, tensor in mapped.items()}
@@ -197,7 +198,7 @@ def _delete_unnamed(folder: Path) -> None:
     named = {name for entry in states for name in entry["files"]}
     for path in folder.iterdir():
         if _is_data_file(path.name) and path.name not in named:
-            path.unlink()
+            remove(path)
 
 
 def _sync(folder: Path) -> None:

@@ -15,7 +15,7 @@ from sril.methods.base import Method, MethodSettings, Task, Validation
 from sril.methods.near_duplicates import FOLDS, assign_folds
 from sril.methods.samples import Samples
 from sril.networks.backbone import Backbone
-from sril.networks.classifiers import Classifier
+from sril.networks.classifiers import ROWS_AT_ONCE, Classifier
 from sril.networks.encoders import PooledLayers, UnitEmbedding
 
 _ENOUGH_TO_VALIDATE = 4000
@@ -53,16 +53,16 @@ class Frozen(Method):
         raise NotImplementedError
 
     def learn(self, task: Task) -> Validation | None:
-        arrived = task.embed(self.encoder(), task.images, dtype=torch.float16)
-        keys = np.concatenate([self.keys.numpy(), task.images.keys])
+        images = task.images[np.lexsort(task.images.keys.T[::-1])]
+        rows = task.embed(self.encoder(), images, dtype=torch.float16)
+        keys = np.concatenate([self.keys.numpy(), images.keys])
         order = torch.from_numpy(np.lexsort(keys.T[::-1]))
-        old_places, new_places = order.argsort().split([len(self.keys), len(arrived)])
-        merged = arrived.new_empty(len(order), arrived.shape[1])
-        merged[new_places] = arrived
-        merged[old_places] = self.embeddings.view(-1, arrived.shape[1])
-        del arrived
-        self.embeddings, self.keys = merged, torch.from_numpy(keys)[order]
-        self.labels = torch.cat([self.labels, torch.from_numpy(task.images.labels)])[order]
+        if len(self.keys):
+            old_places, new_places = order.argsort().split([len(self.keys), len(rows)])
+            rows = rows.new_empty(len(order), rows.shape[1]).index_copy_(0, new_places, rows)
+            rows.index_copy_(0, old_places, self.embeddings)
+        self.embeddings, self.keys = rows, torch.from_numpy(keys)[order]
+        self.labels = torch.cat([self.labels, torch.from_numpy(images.labels)])[order]
         return self._refit_and_validate(task)
 
     def forget(self, new_label_of: np.ndarray, photos: set[bytes], task: Task) -> Validation | None:
@@ -95,9 +95,7 @@ class Frozen(Method):
             held = folds == fold
             if held.any() and sum(len(part.labels) for part in parts) < _ENOUGH_TO_VALIDATE:
                 unbiased = self.fit(samples.where(~held), task.seed)
-                parts.append(
-                    Validation.of(
-                        unbiased, self.embeddings[held], self.keys[held], self.labels[held]
-                    )
-                )
+                for rows in torch.from_numpy(np.flatnonzero(held)).split(ROWS_AT_ONCE):
+                    stored = self.embeddings[rows], self.keys[rows], self.labels[rows]
+                    parts.append(Validation.of(unbiased, *stored))
         return Validation(*map(torch.cat, zip(*parts, strict=True))) if parts else None

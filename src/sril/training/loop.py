@@ -14,6 +14,7 @@ from torch import Tensor
 
 from sril import progress
 from sril.errors import SrilError
+from sril.locks import waited_for
 from sril.training import fast, ranks
 from sril.training.checkpoints import (
     Position,
@@ -44,19 +45,24 @@ class Trainer:
     on_steps: Callable[[int], None] | None = None
     """Told of the steps that train a backbone, which are nearly all of a run's time."""
     keeps_curves: bool = False
+    plot: Callable[[str, int, dict[str, float]], None] | None = None
+    """Told each point of a stage's curves: its label, the step, and the signals' means."""
 
     def train(self, stage: Stage, task: int, seed: int) -> dict[str, Any]:
         """Train `stage` to its end; returns its length, its time and the mean of each signal."""
         keep_freed_memory()
         seed = derive_seed(seed, task, stage.name)
         _require_agreement(stage)
-        with _placed(stage, self.execution):
+        with _placed(stage, self.execution), ExitStack() as held:
             step = Step(stage, self.execution)
             checkpoint = shared = None
             if self.checkpoints:
                 checkpoint = self.checkpoints / f"{task}-{stage.name}.safetensors"
             if self.first_tasks and task == 0:
                 shared = self.first_tasks / f"{stage_fingerprint(stage, step, seed)}.safetensors"
+                held.enter_context(
+                    waited_for(shared.with_suffix(".lock"), "training this first task")
+                )
             position = read_checkpoint(shared, step)
             reused = position is not None
             if position is None:
@@ -119,6 +125,9 @@ class Trainer:
                 position.steps, position.seconds = number, time.monotonic() - started
                 if marked:
                     position.marks.append((number, dict(position.sums)))
+                    if self.plot:
+                        curves = position.curves().items()
+                        self.plot(label, number, {n: c[-1] for n, c in curves if n != "step"})
                 if due and checkpoint:
                     write_checkpoint(checkpoint, step, position)
                 if due:

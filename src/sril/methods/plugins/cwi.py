@@ -80,7 +80,7 @@ class Interpolation(Addition):
             if self.early
             else self.decide(seen.student, seen.teacher, seen.labels, seen.old)
         )
-        return {"confidence_gap": gap, "interpolated": fires}
+        return {"confidence_gap": gap, "threshold": self.delta.clone(), "interpolated": fires}
 
     def before_update(self, objective: Increment, signals: Signals) -> None:
         if not self.early:

@@ -1,7 +1,8 @@
 """Mnemonics Training (Liu et al., CVPR 2020): the exemplars' pixels are optimised after each task.
 
 The paper unrolls training through the whole network; here it is through the head. Each step
-moves a batch of exemplars, and the others stand in by their last embeddings.
+moves a batch of exemplars, and the others stand in by their last embeddings. The published rate
+then moves a pixel by 1e-5 grey levels in all, so each image's gradient is scaled to a unit size.
 """
 
 import math
@@ -30,7 +31,8 @@ _INNER_LR = 0.01
 class MnemonicsSettings(PluginSettings):
     pixel_loss: Literal["unrolled", "prototypes"] = "unrolled"
     pixel_epochs: int = Field(50, ge=1)
-    pixel_lr: float = Field(0.01, ge=0)
+    pixel_lr: float = Field(0.05, ge=0)
+    """In grey levels a step, before momentum."""
 
 
 class PixelTraining(Objective):
@@ -61,9 +63,7 @@ class PixelTraining(Objective):
         self.shifts = nn.Parameter(torch.zeros_like(self.start))
 
     def pixels(self, rows: Tensor | slice = slice(None)) -> Tensor:
-        """Shifts are in the backbone's normalised units, as the paper's rate is."""
-        grey_levels = 255 * self.network.backbone.std.flatten()
-        return (self.start[rows] + grey_levels * self.shifts[rows]).clamp(0, 255)
+        return (self.start[rows] + self.shifts[rows]).clamp(0, 255)
 
     def forward(self, batch: Batch) -> Signals:
         pixels = self.pixels(self.turn)
@@ -74,8 +74,12 @@ class PixelTraining(Objective):
             losses = (self._unrolled if self.unrolls else self._by_prototypes)(
                 embeddings, real, batch.labels
             )
+        (gradient,) = torch.autograd.grad(losses.mean(), pixels)
+        sizes = gradient.flatten(1).norm(dim=1) / math.sqrt(gradient[0].numel())
+        downhill = gradient / sizes.clamp(min=torch.finfo().tiny)[:, None, None, None]
         return {
-            "loss": losses.mean(),
+            # It has the loss's value, and the scaled gradient.
+            "loss": losses.mean().detach() + (downhill * (pixels - pixels.detach())).sum(),
             "grey_levels_moved": (pixels - self.start[self.turn]).abs().mean(),
         }
 

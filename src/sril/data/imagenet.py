@@ -1,0 +1,84 @@
+"""ILSVRC 2012 as it is distributed: which files belong to which class."""
+
+import csv
+import json
+import tarfile
+from pathlib import Path
+
+from sril.data.folders import photos_under
+from sril.errors import SrilError, first_line
+
+CLASSES = {"imagenet100": 100, "imagenet100-lucir": 100, "imagenet1000": 1000}
+ORDER_SEED = 1993
+_DEVKIT = "ILSVRC2012_devkit_t12"
+Files = dict[str, list[Path]]
+
+
+def find_files(name: str, location: Path) -> tuple[Files, Files]:
+    """The training and validation photos, by WordNet id."""
+    places = (location, location / "ILSVRC/Data/CLS-LOC", location / "Data/CLS-LOC")
+    root = next((place for place in places if (place / "train").is_dir()), None)
+    if root is None or not (root / "val").is_dir():
+        raise SrilError(f"{location} has no train/ and val/; unpack ImageNet's archives there")
+    present = sorted(folder.name for folder in (root / "train").glob("n*") if folder.is_dir())
+    wanted = json.loads(Path(__file__).with_name("imagenet_subsets.json").read_bytes()).get(name)
+    if wanted is None and len(present) != CLASSES[name]:
+        raise SrilError(
+            f"{root / 'train'} has {len(present)} class folders, and ImageNet has 1,000"
+        )
+    wanted = wanted or present
+    train = _in_class_folders(root / "train", wanted)
+    sorted_into_classes = (root / "val" / wanted[0]).is_dir()
+    val = _in_class_folders(root / "val", wanted) if sorted_into_classes else _flat(root, wanted)
+    for split, files in (("train", train), ("val", val)):
+        if missing := [wnid for wnid in wanted if not files[wnid]]:
+            raise SrilError(f"{root / split} has no photos of {missing[0]}, a class of {name}")
+    return train, val
+
+
+def _in_class_folders(split: Path, wanted: list[str]) -> Files:
+    return {wnid: photos_under(split / wnid) if (split / wnid).is_dir() else [] for wnid in wanted}
+
+
+def _flat(root: Path, wanted: list[str]) -> Files:
+    labels = _validation_labels(root)
+    files: Files = {wnid: [] for wnid in wanted}
+    for path in photos_under(root / "val"):
+        if path.stem not in labels:
+            raise SrilError(f"{path} is not in ImageNet's list of validation labels")
+        files.get(labels[path.stem], []).append(path)
+    return files
+
+
+def _validation_labels(root: Path) -> dict[str, str]:
+    """From Kaggle's solution file, or from the official development kit."""
+    for folder in (root, *root.resolve().parents[:3]):
+        solution, kit = folder / "LOC_val_solution.csv", folder / f"{_DEVKIT}.tar.gz"
+        try:
+            if solution.is_file():
+                rows = csv.DictReader(solution.read_text("utf-8-sig").splitlines())
+                return {row["ImageId"]: row["PredictionString"].split()[0] for row in rows}
+            if kit.is_file():
+                return _from_kit(kit)
+        except (KeyError, IndexError, ValueError, EOFError, tarfile.TarError) as error:
+            raise SrilError(
+                f"the validation labels in {folder} are damaged: {first_line(error)}"
+            ) from None
+    raise SrilError(
+        f"{root / 'val'} has no class folders; "
+        f"put {_DEVKIT}.tar.gz or LOC_val_solution.csv beside it"
+    )
+
+
+def _from_kit(file: Path) -> dict[str, str]:
+    from scipy.io import loadmat
+
+    with tarfile.open(file) as kit:
+        meta, truth = (
+            kit.extractfile(f"{_DEVKIT}/data/{name}")
+            for name in ("meta.mat", "ILSVRC2012_validation_ground_truth.txt")
+        )
+        assert truth
+        wnids = {int(row[0]): str(row[1]) for row in loadmat(meta, squeeze_me=True)["synsets"]}
+        numbers = enumerate(truth.read().split(), start=1)
+        return {f"ILSVRC2012_val_{at:08}": wnids[int(number)] for at, number in numbers}

@@ -1,0 +1,87 @@
+"""What one run is: a recipe, a method and changes, checked and resolved before any work."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sril.data.benchmarks import published_orders
+from sril.data.images import key_of
+from sril.errors import SrilError
+from sril.experiments.recipe import Protocol, Recipe, load_recipe
+from sril.methods.base import MethodSettings
+from sril.methods.registry import MethodChoice, source_mark
+from sril.settings import Settings
+from sril.training.execution import Precision
+
+
+class HowToRun(Settings):
+    """Settings that change the speed, the rounding or the logs, but not the experiment."""
+
+    precision: Precision | None = None
+    compile: bool | None = None
+    reuse_first_task: bool = True
+    tensorboard: bool = False
+
+
+HOW_TO_RUN = set(HowToRun.model_fields)
+
+
+def changes_mark(changes: Mapping[str, Any]) -> str:
+    """What keeps the default folders of runs with different `--set` apart."""
+    told = sorted(item for item in changes.items() if item[0] != "tensorboard")
+    return "-" + key_of(repr(told).encode()).hex()[:6] if told else ""
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    recipe: Recipe
+    method: str
+    order: int
+    seed: int
+    changes: dict[str, Any]
+    protocol: Protocol
+    settings: MethodSettings
+    how: HowToRun
+
+    @classmethod
+    def of(
+        cls,
+        recipe: str,
+        method: MethodChoice | None,
+        order: int,
+        seed: int,
+        changes: Mapping[str, Any],
+    ) -> "Experiment":
+        loaded = load_recipe(recipe, method)
+        method = loaded.method_for(method, changes)
+        how = HowToRun.parse({key: changes[key] for key in HOW_TO_RUN & changes.keys()})
+        resolved = loaded.resolve(method, {k: v for k, v in changes.items() if k not in HOW_TO_RUN})
+        name = Path(recipe).name.removesuffix(".toml")
+        return cls(name, loaded, method, order, seed, dict(changes), *resolved, how)
+
+    def require_order(self) -> None:
+        orders = len(published_orders(self.protocol.data)) or 2**32
+        if not 0 <= self.order < orders:
+            raise SrilError(f"the class order must be from 0 to {orders - 1}, not {self.order}")
+
+    @property
+    def header(self) -> dict[str, Any]:
+        return {"method": self.method, "order": self.order, "seed": self.seed, **self._code}
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """Two runs with the same identity, on the same images, are one run."""
+        rounding = self.how.model_dump(include={"precision", "compile"})
+        return self.header | self.protocol.model_dump() | self.settings.model_dump() | rounding
+
+    @property
+    def folder_name(self) -> str:
+        mark = changes_mark(self.changes | self._code)
+        return f"{self.name}-{self.method}-order{self.order}-seed{self.seed}{mark}"
+
+    @property
+    def _code(self) -> dict[str, str]:
+        """An edited method must not be handed the results of its earlier self."""
+        return {"method_code": mark} if (mark := source_mark(self.method)) else {}
