@@ -3,13 +3,16 @@
 The product runs beside a plain eager PyTorch and DataLoader version of the same step. They take
 turns, so that a busy machine slows both alike.
 
-    python benchmarks/training_step.py [--device D] [--steps N] [--rounds N]
+    python benchmarks/training_step.py [--device D] [--steps N] [--rounds N] [--eager] [--methods]
+
+With --methods, every method's step in a later task runs beside SRIL's instead.
 """
 
 import argparse
 import time
 from collections.abc import Callable
 from copy import deepcopy
+from dataclasses import replace
 from statistics import median
 
 import numpy as np
@@ -21,32 +24,42 @@ from torchvision import transforms
 from sril.data.images import ImageSet
 from sril.experiments.machine import hardware, versions
 from sril.learner.model import Model, resolve_settings
-from sril.methods.base import Task
-from sril.methods.sril import SelectiveRegularisation
+from sril.methods.registry import PLUGINS
 from sril.training.execution import Execution
 from sril.training.loop import Trainer
-from sril.training.stage import Batch, Objective, Stage
+from sril.training.stage import Batch, Stage
 
 BATCH = 128
+HOSTS = ["sril", "replay", "icarl", "bic", "wa", "lucir", "podnet", "afc", "der", "foster"]
 Epoch = Callable[[], object]
 
 
-def make_stage(later_task: bool, steps: int) -> Stage:
-    """One epoch on random pixels: 50 classes, or 10 more beside a memory of those."""
-    random = np.random.default_rng(0)
-    pixels = random.integers(0, 256, (steps * BATCH, 32, 32, 3), np.uint8)
-    labels = random.integers(0, 50, len(pixels))
-    settings = resolve_settings("sril", {"backbone": "resnet32", "epochs": 1}, benchmark=True)
-    method = Model.new("sril", settings, seed=1).method
-    method.network.head.grow(50)
-    objective = Objective(method.network)
-    if later_task:
-        labels = np.where(random.random(len(pixels)) < 5 / 6, 50 + labels % 10, labels)
-        teacher = deepcopy(method.network)
-        method.network.head.grow(60)
-        task = Task(ImageSet.of(pixels, labels)[labels >= 50], 50, 60, 1, 1, trainer=None)
-        objective = SelectiveRegularisation(method.network, teacher, settings, task)
-    return method.stage("main", objective, ImageSet.of(pixels, labels), settings.schedule(False))
+class Collector(Trainer):
+    """Keeps the stages that train a backbone on a task's images, and runs none."""
+
+    stages: list[Stage]
+
+    def train(self, stage: Stage, task: int, seed: int) -> dict:
+        if stage.trains_backbone and stage.schedule.lr:
+            self.stages.append(replace(stage, objective=deepcopy(stage.objective)))
+        return {}
+
+
+def stages_of(method: str, steps: int, execution: Execution) -> list[Stage]:
+    """Epochs on random pixels: of 50 classes, and then of 10 more beside a memory of those."""
+    random, images = np.random.default_rng(0), steps * BATCH
+    memory = max(images // 300, 1)
+    given = {"backbone": "resnet32", "epochs": 1, "memory": memory}
+    model = Model.new(method, resolve_settings(method, given, benchmark=True), seed=1)
+    collector = Collector(execution)
+    collector.stages = []
+    for classes, count in ((range(50), images), (range(50, 60), images - 50 * memory)):
+        pixels = random.integers(0, 256, (count, 32, 32, 3), np.uint8)
+        labelled = ImageSet.of(pixels, np.arange(count) % len(classes))
+        model.learn(labelled, list(map(str, classes)), collector)
+    return [
+        replace(stage, schedule=replace(stage.schedule, length=steps)) for stage in collector.stages
+    ]
 
 
 def product(stage: Stage, execution: Execution) -> Epoch:
@@ -107,7 +120,7 @@ def race(contenders: dict[str, Epoch], steps: int, rounds: int) -> None:
     for name, (warm_up, *timed) in times.items():
         ratio = median(theirs / ours for theirs, ours in zip(timed, reference, strict=True))
         step = 1000 * median(timed) / steps
-        print(f"  {name:8} {step:7.1f} ms a step  {ratio:5.2f}x  (warm-up {warm_up:.0f} s)")
+        print(f"  {name:24} {step:7.1f} ms a step  {ratio:5.2f}x  (warm-up {warm_up:.0f} s)")
 
 
 def main() -> None:
@@ -115,16 +128,28 @@ def main() -> None:
     parser.add_argument("--device")
     parser.add_argument("--steps", type=int, help="a round's steps: 30, or 1,000 on a GPU")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--eager", action="store_true", help="do not compile")
+    parser.add_argument("--methods", action="store_true")
     options = parser.parse_args()
-    execution = Execution.choose(options.device)
+    execution = Execution.choose(options.device, compile=False if options.eager else None)
     execution = execution.model_copy(update={"compile": execution.compiles(72_000)})
     steps = options.steps or (1000 if execution.place.type == "cuda" else 30)
     print(execution, hardware(execution), versions(), sep="\n")
-    for title, later_task in (("First task", False), ("Later tasks", True)):
+    if options.methods:
+        contenders = {
+            f"{method} {stage.name}": product(stage, execution)
+            for method in (*HOSTS, *(f"podnet+{plugin}" for plugin in PLUGINS))
+            for stage in stages_of(method, steps, execution)[1:]
+        }
+        race(contenders, steps, options.rounds)
+        return
+    for title, stage in zip(
+        ("First task", "Later tasks"), stages_of("sril", steps, execution), strict=True
+    ):
         print(title)
         contenders = {
-            "sril": product(make_stage(later_task, steps), execution),
-            "plain": plain(make_stage(later_task, steps), execution.place),
+            "sril": product(stage, execution),
+            "plain": plain(deepcopy(stage), execution.place),
         }
         race(contenders, steps, options.rounds)
 

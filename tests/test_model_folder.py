@@ -42,7 +42,7 @@ def test_a_kill_at_any_file_operation_leaves_a_whole_state(learner, monkeypatch)
         return run
 
     with monkeypatch.context() as patch:
-        for name in ("write_bytes", "replace", "unlink"):
+        for name in ("write_bytes", "chmod", "replace", "unlink"):
             patch.setattr(Path, name, photographed(getattr(Path, name)))
         learner.save("model")
     survivors = {path: sril.load(path) for path in Path("killed").iterdir()}
@@ -52,13 +52,22 @@ def test_a_kill_at_any_file_operation_leaves_a_whole_state(learner, monkeypatch)
         assert not list(path.glob("*partial"))
 
 
-@pytest.mark.parametrize("writes_that_fit", range(3))
-def test_a_full_disk_leaves_the_old_state(learner, monkeypatch, writes_that_fit):
-    before, writes, write = listing(), count(), Path.write_bytes
+def test_a_disk_that_fills_during_the_tensors_leaves_the_old_state(learner):
+    resource, before = pytest.importorskip("resource"), listing()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**15, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            learner.save("model")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert sril.load("model").classes == ["a", "b"] and listing() == before
+
+
+def test_a_disk_that_fills_during_the_index_leaves_the_old_state(learner, monkeypatch):
+    before, write = listing(), Path.write_bytes
 
     def filling(path, content):
-        if next(writes) < writes_that_fit:
-            return write(path, content)
         write(path, content[:10])
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -66,6 +75,10 @@ def test_a_full_disk_leaves_the_old_state(learner, monkeypatch, writes_that_fit)
     with pytest.raises(OSError, match="No space"):
         learner.save("model")
     assert sril.load("model").classes == ["a", "b"] and listing() == before
+
+
+def test_tensor_files_are_as_readable_as_the_index(learner):
+    assert len({path.stat().st_mode for path in Path("model").glob("[!.]*")}) == 1
 
 
 def test_two_commands_at_once_both_count(learner, tmp_path):

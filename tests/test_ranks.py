@@ -17,7 +17,7 @@ SETTINGS = {
     "finetune_epochs": 1,
     "tasks": 2,
     "freeze_batch_norm": True,
-    "lambda_th": 0.2,
+    "lambda_th": 0.2515,
     "lr": 0.02,
     # The student starts equal to its teacher, where the unsquared distance magnifies rounding.
     "distance": "literal",

@@ -57,7 +57,7 @@ def read_checkpoint(path: Path | None, step: Step) -> Position | None:
             saved = {name: file.get_tensor(name) for name in tensors}
             position = Position(**json.loads(file.metadata()["position"]))
     except SafetensorError:
-        progress.note(f"{path} is damaged, so its stage starts again.")
+        progress.note(f"{path} is damaged or from another release, so its stage starts again.")
         return None
     for name, tensor in tensors.items():
         tensor.copy_(saved[name])
