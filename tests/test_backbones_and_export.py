@@ -59,6 +59,29 @@ def test_sril_fine_tunes_timm_backbones_with_its_mask(name):
     assert 0 < signals["mask_on"] < 1 and signals["distillation"] > 0
 
 
+@pytest.mark.parametrize(
+    ("method", "name"),
+    [
+        ("podnet+geodl", "test_vit"),
+        ("afc", "test_vit"),
+        ("foster", "test_convnext"),
+        ("lucir+aanet", "test_resnet"),
+    ],
+)
+def test_the_rivals_on_timm_backbones(method, name):
+    learner = quick_learner(method, weights_file(name)[0], image_size=64, crop="none")
+    learner.learn(*labelled({"a": 8, "b": 8}))
+    learner.save("model")
+    learner = sril.load("model")
+    learner.learn(*labelled({"c": 8}))
+    assert learner.evaluate(*labelled(dict.fromkeys("abc", 9), draw=1)).accuracy > 80
+
+
+def test_aanet_refuses_other_backbones():
+    with pytest.raises(sril.SrilError, match="needs a ResNet"):
+        quick_learner("podnet+aanet", weights_file("test_vit")[0], image_size=64)
+
+
 @pytest.mark.parametrize("method", ["alice", "mas"])
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_convnext", "test_efficientnet"])
 def test_tasks_on_timm_backbones(method, name):

@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 import pytest
-from support import labelled, python, quick_learner, reopened, write_photos
+from support import labelled, python, quick_learner, reopened, tensors, write_photos
 
 import sril
 from sril.learner import folder
@@ -159,3 +159,16 @@ def test_models_of_every_released_format_open_whole(stored):
     learner.learn(*labelled({"bee": 6}))
     learner.save("model")
     assert sril.load("model").classes == ["cat", "dog", "bee"]
+
+
+NAMES = json.loads((STORED / "format-1/tensor_names.json").read_text())
+
+
+@pytest.mark.parametrize("method", NAMES)
+def test_the_rivals_tensors_keep_their_stored_names(method):
+    """Renaming one needs a migration. Of the residual blocks, the list has none."""
+    settings = {"keep_boosted": True} if method == "foster" else {}
+    learner = quick_learner(method, epochs=1, **settings)
+    for names in ("ab", "c"):
+        learner.learn(*labelled(dict.fromkeys(names, 2)))
+    assert sorted(name for name in tensors(learner) if ".blocks." not in name) == NAMES[method]

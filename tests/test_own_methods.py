@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import labelled, quick_learner
+from support import TINY, labelled, quick_learner
 
 import sril
 from sril.extend import Incremental, RehearsalSettings
@@ -48,6 +48,17 @@ def test_an_edited_method_is_not_given_its_old_results(command):
     assert command("run", "mine.toml", "--out", "run", *SHORT)[0] == 0
     Path("mine.py").write_text(EXAMPLE.read_text().replace("seen.old", "seen.new"))
     assert "method_code" in command("run", "mine.toml", "--out", "run", *SHORT)[2]
+
+
+def test_a_file_is_tuned_and_teaches_a_model_twice(command, pets):
+    found = sril.tune("digits", EXAMPLE, trials=1, tasks=2, epochs=1)
+    for options in (TINY, ["--set", "lr_drops=[0.5, 0.75]"]):
+        registry._registered.clear()
+        assert (
+            command("learn", "m", pets, "--method", EXAMPLE, "--set", "epochs=1", *options)[0] == 0
+        )
+    registry._registered.clear()
+    assert sril.run(found["recipe"], tasks=1)["method"] == "anchored"
 
 
 def test_an_installed_entry_point(monkeypatch, tmp_path, command):

@@ -60,7 +60,10 @@ def learn(
         raise SrilError(f"{photos} does not exist")
     from sril.learner import folder
     from sril.learner.learner import Learner, load
+    from sril.methods.registry import choose_method
 
+    if "method" in settings:
+        settings["method"] = choose_method(str(settings["method"]))
     how = {key: settings.pop(key, None) for key in ("precision", "compile")}
     how["device"] = settings.pop("device", device)
     exists = folder.holds_model(model)
@@ -82,7 +85,7 @@ def _require_same_settings(learner: "Learner", given: dict[str, Any], model: Pat
 
     facts = learner.info()
     own = {key: value for key, value in given.items() if key not in ("method", "seed")}
-    held = {**facts["settings"], **facts}
+    held = {**dict(learner._model.method.settings), **facts}
     # Checked first, since another method's settings would be reported as unknown.
     asked: dict[str, Any] = {key: given[key] for key in ("method", "seed") if key in given}
     if asked.get("method", facts["method"]) == facts["method"]:

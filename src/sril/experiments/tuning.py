@@ -13,7 +13,7 @@ from sril.experiments.experiment import HOW_TO_RUN, changes_mark
 from sril.experiments.recipe import Protocol, Recipe, built_in_names, load_recipe
 from sril.experiments.runner import run
 from sril.files import write_bytes
-from sril.methods.registry import METHODS, MethodChoice, method_named
+from sril.methods.registry import METHODS, MethodChoice, as_choice, method_named
 from sril.methods.trained import first_task_twins
 
 Point = dict[str, float]
@@ -123,5 +123,5 @@ def _as_recipe(source: str, loaded: Recipe, method: str, changes: dict[str, Any]
         pairs = ((key, value) for key, value in values.items() if value is not None)
         return "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in pairs)
 
-    head = lines({"extends": parent, "method": method, **protocol})
+    head = lines({"extends": parent, "method": as_choice(method), **protocol})
     return f"{head}\n[methods.{json.dumps(method)}]\n{lines(own)}"

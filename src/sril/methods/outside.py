@@ -18,6 +18,7 @@ from sril.methods.plugins.base import Plugin
 
 VARIABLE = "SRIL_METHODS"
 ENTRY_POINTS = "sril.methods"
+_MODULE_PREFIX = "sril_method_"
 
 
 def name_of(kind: Any, given: str | None) -> str:
@@ -46,6 +47,12 @@ def from_file(path: Path) -> tuple[type, str]:
     return kind, name_of(kind, vars(kind).get("name") or path.stem)
 
 
+def file_of(kind: type) -> str | None:
+    """The file, if `from_file` found it."""
+    loaded = kind.__module__.startswith(_MODULE_PREFIX)
+    return sys.modules[kind.__module__].__file__ if loaded else None
+
+
 def source_hash(kind: type) -> str:
     """Of the file that defines it. A notebook has none."""
     file = getattr(sys.modules[kind.__module__], "__file__", None)
@@ -55,7 +62,7 @@ def source_hash(kind: type) -> str:
 @cache
 def _run(path: Path, source: bytes) -> type:
     # An edited file is another module, so that it reuses no step compiled before the edit.
-    spec = spec_from_loader(f"sril_method_{key_of(source).hex()}", None)
+    spec = spec_from_loader(f"{_MODULE_PREFIX}{key_of(source).hex()}", None)
     assert spec
     module = sys.modules[spec.name] = module_from_spec(spec)
     module.__file__ = str(path)

@@ -146,6 +146,12 @@ def source_mark(name: str) -> str:
     )
 
 
+def as_choice(name: str) -> str:
+    """What gives this method in another process, which has run no files."""
+    files = {part: outside.file_of(kind) for part, kind in _registered.items()}
+    return "+".join(files.get(part) or part for part in name.split("+"))
+
+
 _joined = cache(joined)
 
 

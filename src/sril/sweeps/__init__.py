@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Sequence
-from datetime import timedelta
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,10 @@ import torch
 from sril import progress
 from sril.errors import SrilError
 from sril.experiments.run_folder import RunFolder
+from sril.methods.registry import as_choice
 from sril.reports import report, require_report_folder
 from sril.sweeps import workers
-from sril.sweeps.plan import Planned, describe, plan
+from sril.sweeps.plan import Planned, describe, duration, plan
 from sril.sweeps.suite import Job, jobs_of
 from sril.training.execution import Execution
 
@@ -83,8 +83,9 @@ def sweep(
             progress.warn(f"{folder.name} failed: {problem}")
         else:
             remaining = (time.monotonic() - started) * (total / done - 1) if done else 0
-            to_go = timedelta(seconds=round(remaining))
-            progress.note(f"{number} of {len(left)}: {folder.name}; about {to_go} left")
+            progress.note(
+                f"{number} of {len(left)}: {folder.name}; about {duration(remaining)} left"
+            )
     folders = (root / job.experiment.folder_name for job in jobs)
     outcome["finished"] = [
         str(folder) for folder in folders if str(folder) not in outcome["failed"]
@@ -105,7 +106,7 @@ def _call(planned: Planned, data: Path | None) -> workers.Call:
     job, each = planned.job, planned.job.experiment
     return {
         "recipe": job.recipe,
-        "method": job.method,
+        "method": as_choice(each.method),
         "data": data,
         "out": planned.folder,
         "order": each.order,

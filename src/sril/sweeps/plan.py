@@ -1,7 +1,6 @@
 """What is left of a sweep, in what order to run it, and about how long that takes."""
 
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -77,14 +76,14 @@ def plan(jobs: list[Job], data: Path | None, out: Path, execution: Execution) ->
 def describe(planned: list[Planned], at_once: int, devices: int) -> list[str]:
     left = [each for each in planned if not each.finished]
     lines = [
-        f"  {'finished' if e.finished else _duration(e.seconds):>10}  {_title(e.job.experiment)}"
+        f"  {'finished' if e.finished else duration(e.seconds):>11}  {_title(e.job.experiment)}"
         for e in planned
     ]
     summary = f"{count(len(planned), 'run')}, {len(planned) - len(left):,} finished."
     if left:
         total, steps = sum(each.seconds for each in left), sum(each.steps for each in left)
         summary += (
-            f" The rest have {steps:,} steps and take roughly {_duration(total / devices)},"
+            f" The rest have {steps:,} steps and take roughly {duration(total / devices)},"
             f" {min(at_once, len(left))} at a time."
         )
     return [*lines, summary]
@@ -95,8 +94,11 @@ def _title(each: Experiment) -> str:
     return f"{each.name} {each.method} order={each.order} seed={each.seed}{changes}"
 
 
-def _duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:.0f} seconds"
 
 
 def _first_task(each: Experiment) -> str:

@@ -49,11 +49,10 @@ class Suite(Grid):
 
 @dataclass(frozen=True)
 class Job:
-    """One run, with what another process needs to find its recipe and its method."""
+    """One run, and the name or path by which another process finds its recipe."""
 
     experiment: Experiment
     recipe: str
-    method: str | None
 
 
 def suite_names() -> list[str]:
@@ -111,16 +110,12 @@ def _expanded(grid: Grid, folder: Path, changes: Mapping[str, Any]) -> Iterator[
             recipe.endswith(".toml") or (folder / recipe).is_file()
         ):
             recipe = str(folder / recipe)
-        if method:
-            parts = map(str.strip, method.split("+"))
-            method = "+".join(
-                str(folder / part) if part.endswith(".py") else part for part in parts
-            )
+        method = method and choose_method(method, folder)
         asked = {**grid.set, **dict(zip(grid.vary, values, strict=True)), **changes}
         keys = _keys_of(load_recipe(recipe, method).method_for(method, asked))
         experiment = _plainest(recipe, method, {k: v for k, v in asked.items() if k in keys})
         for order, seed in product(grid.orders, grid.seeds):
-            yield Job(replace(experiment, order=order, seed=seed), recipe, method)
+            yield Job(replace(experiment, order=order, seed=seed), recipe)
 
 
 def _plainest(recipe: str, method: str | None, changes: dict[str, Any]) -> Experiment:

@@ -3,6 +3,7 @@
 Outside `joined` there is one rank, and every function here leaves its argument as it is.
 """
 
+import atexit
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -29,6 +30,7 @@ def joined(device: torch.device) -> Iterator[None]:
         torch.cuda.set_device(device)
     if not distributed.is_initialized():
         distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        atexit.register(distributed.destroy_process_group)
     _joined = True
     try:
         yield
