@@ -121,7 +121,10 @@ def test_tuning_reads_no_test_image_and_writes_a_recipe(command, method, monkeyp
     ] * 3
     recipe = load_recipe("tuning/tuned.toml")
     protocol, settings = recipe.resolve(recipe.method, {})
-    assert settings.model_dump() == max(trials, key=lambda t: t["last_accuracy"]["cnn"])["settings"]
+    assert (
+        settings.model_dump(mode="json")
+        == max(trials, key=lambda t: t["last_accuracy"]["cnn"])["settings"]
+    )
     assert (protocol.validation, protocol.tasks) == (0, None)
 
 

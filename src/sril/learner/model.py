@@ -82,7 +82,7 @@ class Model(nn.Module):
     def new(cls, method: str, settings: MethodSettings, seed: int) -> "Model":
         with seeded(seed, "network"):
             backbone = new_backbone(settings.backbone, settings.weights, settings.image_size)
-            values = {"method": method, "settings": settings.model_dump(), "seed": seed}
+            values = {"method": method, "settings": settings.model_dump(mode="json"), "seed": seed}
             record = Record.parse({**values, "backbone": backbone.spec})
             return cls(record, backbone)
 

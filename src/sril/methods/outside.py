@@ -62,7 +62,7 @@ def source_hash(kind: type) -> str:
 @cache
 def _run(path: Path, source: bytes) -> type:
     # An edited file is another module, so that it reuses no step compiled before the edit.
-    spec = spec_from_loader(f"{_MODULE_PREFIX}{key_of(source).hex()}", None)
+    spec = spec_from_loader(f"{_MODULE_PREFIX}{key_of(bytes(path) + source).hex()}", None)
     assert spec
     module = sys.modules[spec.name] = module_from_spec(spec)
     module.__file__ = str(path)
