@@ -97,6 +97,12 @@ class RunFolder:
         return log
 
 
+def holds_run(path: Path) -> bool:
+    """Other programs write a `run.json` too. Ours begins with its format."""
+    with (path / "run.json").open("rb") as file:
+        return _FORMAT.encode() in file.read(100)
+
+
 def read_run(path: Path) -> dict[str, Any]:
     """A finished run's results, with its `analysis`."""
     _read_run_log(path / "run.json")

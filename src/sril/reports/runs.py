@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from sril import progress
 from sril.errors import SrilError, count
-from sril.experiments.run_folder import read_run
+from sril.experiments.run_folder import holds_run, read_run
 
 Run = dict[str, Any]
 """A `results.json`, with its `analysis`."""
@@ -81,7 +81,7 @@ def _run_folders(folder: Path) -> Iterator[Path]:
         raise SrilError(f"{folder} is not a folder")
     for place, inner, files in os.walk(folder):
         inner.sort()
-        if "run.json" in files:
+        if "run.json" in files and holds_run(Path(place)):
             inner.clear()
             yield Path(place)
 
