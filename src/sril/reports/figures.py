@@ -77,11 +77,13 @@ def accuracy_matrices(section: Section) -> Any:
         picture = axes.pcolormesh(
             edges, edges, np.mean(padded, 0), vmin=0, vmax=100, rasterized=tasks > 12
         )
-        axes.set(xlabel="Tested task", ylabel="After task", aspect=1, ylim=edges[[-1, 0]])
+        axes.set(xlabel="Tested task", aspect=1, ylim=edges[[-1, 0]])
         axes.set_title(fill(variant.label, 26), fontsize="small")
         axes.grid(False)
         whole_ticks(axes.xaxis)
         whole_ticks(axes.yaxis)
+    for axes in panels[::_PANELS_ACROSS]:
+        axes.set_ylabel("After task")
     figure.colorbar(picture, ax=panels, label="Accuracy (%)", shrink=0.8)
     return figure
 
