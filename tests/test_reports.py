@@ -100,7 +100,7 @@ def test_a_report_keeps_out_of_other_folders_and_leaves_out_unfinished_runs(
     made_up("a")
     made_up("b", order=1)
     Path("runs/b/results.json").unlink()
-    Path("runs/run.json").write_text("[\"another program's\"]")
+    Path("runs/run.json").write_text('["another program\'s"]')
     assert "holds no report" in command("report", "runs", "--out", "runs")[2]
     assert "no finished run" in command("report", "runs/b")[2]
     assert "left out 1 unfinished run" in command("report", "runs")[2]
