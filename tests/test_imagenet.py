@@ -68,6 +68,19 @@ def test_each_layout_gives_both_subsets(layout):
         load_benchmark("imagenet1000", Path("data"), 8)
 
 
+def test_any_hundred_class_folders_serve_but_are_not_comparable():
+    for split in ("train", "test"):
+        write_photos(Path("data", split), {f"class {number}": 1 for number in range(100)})
+    results = sril.run(
+        "imagenet100-b50-5tasks", "ncm", data="data", backbone="resnet8", image_size=8
+    )
+    assert results["classes_after_task"][-1] == 100
+    assert "classes" in results["published"]["departures"]
+    write_photos(Path("data/train"), {"one more": 1})
+    with pytest.raises(sril.SrilError, match="data=folders"):
+        load_benchmark("imagenet100", Path("data"), 8)
+
+
 def test_the_papers_order_and_network():
     assert class_order("imagenet100", 100, 0)[:4] == [68, 56, 78, 8]
     assert class_order("imagenet1000", 1000, 0)[:4] == [54, 7, 894, 512]

@@ -14,25 +14,31 @@ _DEVKIT = "ILSVRC2012_devkit_t12"
 Files = dict[str, list[Path]]
 
 
+def listed_classes(name: str) -> list[str]:
+    """A subset's WordNet ids. Other data sets have no list."""
+    return json.loads(Path(__file__).with_name("imagenet_subsets.json").read_bytes()).get(name, [])
+
+
 def find_files(name: str, location: Path) -> tuple[Files, Files]:
-    """The training and validation photos, by WordNet id."""
+    """The training and validation photos, by class. Exactly enough classes serve as they are."""
     places = (location, location / "ILSVRC/Data/CLS-LOC", location / "Data/CLS-LOC")
-    root = next((place for place in places if (place / "train").is_dir()), None)
-    if root is None or not (root / "val").is_dir():
+    root = next((place for place in places if (place / "train").is_dir()), location)
+    held_out = next((root / split for split in ("val", "test") if (root / split).is_dir()), None)
+    if held_out is None or not (root / "train").is_dir():
         raise SrilError(f"{location} has no train/ and val/; unpack ImageNet's archives there")
-    present = sorted(folder.name for folder in (root / "train").glob("n*") if folder.is_dir())
-    wanted = json.loads(Path(__file__).with_name("imagenet_subsets.json").read_bytes()).get(name)
-    if wanted is None and len(present) != CLASSES[name]:
+    present = sorted(folder.name for folder in (root / "train").glob("[!._]*") if folder.is_dir())
+    wanted = present if len(present) == CLASSES[name] else listed_classes(name)
+    if not wanted or not set(wanted) <= set(present):
         raise SrilError(
-            f"{root / 'train'} has {len(present)} class folders, and ImageNet has 1,000"
+            f"{root / 'train'} has {len(present)} class folders, without all of {name}'s; "
+            "for other images add --set data=folders --set stream=true"
         )
-    wanted = wanted or present
     train = _in_class_folders(root / "train", wanted)
-    sorted_into_classes = (root / "val" / wanted[0]).is_dir()
-    val = _in_class_folders(root / "val", wanted) if sorted_into_classes else _flat(root, wanted)
-    for split, files in (("train", train), ("val", val)):
+    is_sorted = any(held_out.glob("[!._]*/"))
+    val = _in_class_folders(held_out, wanted) if is_sorted else _flat(held_out, wanted)
+    for split, files in ((root / "train", train), (held_out, val)):
         if missing := [wnid for wnid in wanted if not files[wnid]]:
-            raise SrilError(f"{root / split} has no photos of {missing[0]}, a class of {name}")
+            raise SrilError(f"{split} has no photos of {missing[0]}")
     return train, val
 
 
@@ -40,10 +46,10 @@ def _in_class_folders(split: Path, wanted: list[str]) -> Files:
     return {wnid: photos_under(split / wnid) if (split / wnid).is_dir() else [] for wnid in wanted}
 
 
-def _flat(root: Path, wanted: list[str]) -> Files:
-    labels = _validation_labels(root)
+def _flat(split: Path, wanted: list[str]) -> Files:
+    labels = _validation_labels(split.parent)
     files: Files = {wnid: [] for wnid in wanted}
-    for path in photos_under(root / "val"):
+    for path in photos_under(split):
         if path.stem not in labels:
             raise SrilError(f"{path} is not in ImageNet's list of validation labels")
         files.get(labels[path.stem], []).append(path)

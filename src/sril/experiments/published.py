@@ -2,11 +2,13 @@
 
 import csv
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sril.changes import parse_changes
+from sril.data.imagenet import listed_classes
 from sril.experiments.recipe import Protocol, Published, Recipe, load_recipe
 from sril.methods.base import MethodSettings
 
@@ -39,7 +41,12 @@ def _resolved(entry: _Entry) -> dict[str, Any]:
 
 
 def published_for(
-    recipe: Recipe, method: str, protocol: Protocol, settings: MethodSettings, images: int
+    recipe: Recipe,
+    method: str,
+    protocol: Protocol,
+    settings: MethodSettings,
+    images: int,
+    class_names: Iterable[str] = (),
 ) -> dict[str, Any] | None:
     """The nearest published experiment on these tasks: this method's, or for context SRIL's."""
     own = protocol.model_dump() | settings.model_dump()
@@ -71,6 +78,8 @@ def published_for(
     differing = departures(entry) if entry.method == method else ["method"]
     if published.training_images not in (None, images):
         differing.append("images")
+    if (listed := listed_classes(protocol.data)) and not set(class_names) <= set(listed):
+        differing.append("classes")
     return {
         **published.model_dump(),
         "method": entry.method,

@@ -121,7 +121,12 @@ def _results(
         "scored_on": "validation" if protocol.validation else "test",
         **metrics.summarise([task["scores"] for task in folder.log["tasks"]]),
         "published": published_for(
-            experiment.recipe, experiment.method, protocol, chosen, tasks.training_images
+            experiment.recipe,
+            experiment.method,
+            protocol,
+            chosen,
+            tasks.training_images,
+            tasks.names,
         ),
         "task_identity": protocol.task_identity,
         **_by_task(model),
