@@ -28,9 +28,9 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> SrilError:
     return SrilError(f"unknown {kind} {name!r}; {hint}")
 
 
-def listing(options: Iterable[str]) -> str:
+def listing(options: Iterable[str], longest: int = _LONGEST_LISTING) -> str:
     listed = list(options)
-    return ", ".join(listed[:_LONGEST_LISTING]) + (", ..." if listed[_LONGEST_LISTING:] else "")
+    return ", ".join(listed[:longest]) + (", ..." if listed[longest:] else "")
 
 
 def first_line(error: BaseException) -> str:

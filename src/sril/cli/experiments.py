@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from sril import progress
 from sril.changes import parse_changes
 from sril.cli.common import Changes, Device, print_table, say
 
@@ -40,6 +39,7 @@ def run(
 ) -> None:
     """Run one experiment. The same command again resumes it."""
     overrides = parse_changes(changes) | ({"tensorboard": True} if tensorboard else {})
+    from sril import progress
     from sril.experiments import runner
     from sril.experiments.report import summary_table, task_table
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
 from sril import progress
 from sril.errors import SrilError, first_line
 from sril.files import cache_folder
+from sril.locks import waited_for
 
 CLASSES = 100
 _VERSIONS = (("train", "test", "meta"), ("train.bin", "test.bin", "fine_label_names.txt"))
@@ -41,7 +41,7 @@ def download() -> Path:
     if not archive.exists():
         progress.note(f"Downloading CIFAR-100 (169 MB) to {archive}.")
     try:
-        with FileLock(archive.with_suffix(".lock")):  # Runs that start together download it once.
+        with waited_for(archive.with_suffix(".lock"), "downloading it"):
             download_url(CIFAR100.url, archive.parent, archive.name, CIFAR100.tgz_md5)
     except (OSError, RuntimeError) as error:
         raise SrilError(

@@ -1,5 +1,6 @@
 """A finished run as a table and as an HTML page."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from textwrap import shorten
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from sril.pages import write_page
 from sril.plots import as_svg, new_figure, styled, whole_ticks
 
-_METRICS = {"average_accuracy": "Average", "last_accuracy": "Last", "forgetting": "Forgetting"}
+METRICS = {"average_accuracy": "Average", "last_accuracy": "Last", "forgetting": "Forgetting"}
 _METRICS_BY_TASK = {
     "last_accuracy": "Final mean, task known",
     "backward_transfer": "Backward transfer",
@@ -21,7 +22,7 @@ _LONGEST_DESCRIPTOR = 48
 def summary_table(results: dict[str, Any]) -> list[list[str]]:
     """A heading row, then a row for each classifier."""
     published = results["published"]
-    metrics = _METRICS_BY_TASK if results.get("task_identity") else _METRICS
+    metrics = _METRICS_BY_TASK if results.get("task_identity") else METRICS
     rows = [["Classifier", *metrics.values()]]
     for name in results["average_accuracy"]:
         rows.append([name, *(f"{results[metric][name]:.2f}" for metric in metrics)])
@@ -61,6 +62,14 @@ def write_report(path: Path, results: dict[str, Any]) -> None:
     )
 
 
+def progress_axis(results: dict[str, Any]) -> tuple[Sequence[int], str]:
+    """Where each task stands on an accuracy curve, and that axis's label."""
+    classes = results["classes_after_task"]
+    if results.get("task_identity") or len(set(classes)) < len(classes):
+        return range(1, len(classes) + 1), "Tasks learned"
+    return classes, "Classes learned"
+
+
 def _published_averages(results: dict[str, Any]) -> dict[str, float]:
     """They are for prediction without task identity."""
     published = None if results.get("task_identity") else results["published"]
@@ -69,16 +78,14 @@ def _published_averages(results: dict[str, Any]) -> dict[str, float]:
 
 def _curve(results: dict[str, Any]) -> str:
     axes, published = new_figure(4).subplots(), _published_averages(results)
-    steps, unit = results["classes_after_task"], "Classes"
-    if results.get("task_identity") or len(set(steps)) < len(steps):
-        steps, unit = range(1, len(steps) + 1), "Tasks"
+    steps, label = progress_axis(results)
+    axes.set(xlabel=label, ylabel="Accuracy (%)")
     for name, curve in results["accuracy_curve"].items():
         label = f"{name} (average {results['average_accuracy'][name]:.2f})"
         (line,) = axes.plot(steps, curve, "o-", markersize=4, label=label)
         if name in published:
             label = f"{name}, published average ({published[name]:.2f})"
             axes.axhline(published[name], color=line.get_color(), linestyle="--", label=label)
-    axes.set(xlabel=f"{unit} learned", ylabel="Accuracy (%)")
     whole_ticks(axes.xaxis)
     axes.legend()
     return as_svg(axes.figure)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sril.experiments.report import progress_axis
 from sril.plots import new_figure, whole_ticks
 from sril.reports.runs import Section, Variant
 
@@ -51,16 +52,14 @@ def _panels(count: int, height: float) -> tuple[Any, list[Any]]:
 
 
 def accuracy_curves(section: Section) -> Any:
-    axes, classes = new_figure(4).subplots(), section.first["classes_after_task"]
-    by_task = section.first.get("task_identity") or len(set(classes)) < len(classes)
-    steps = range(1, len(classes) + 1) if by_task else classes
+    axes, (steps, label) = new_figure(4).subplots(), progress_axis(section.first)
     for variant in section.variants:
         curves, look = np.array(variant.each("accuracy_curve")), _look(section, variant)
         axes.plot(steps, curves.mean(0), markevery=max(len(steps) // 10, 1), **look)
         axes.fill_between(
             steps, curves.min(0), curves.max(0), color=look["color"], alpha=0.12, linewidth=0
         )
-    axes.set(xlabel="Tasks learned" if by_task else "Classes learned", ylabel="Accuracy (%)")
+    axes.set(xlabel=label, ylabel="Accuracy (%)")
     whole_ticks(axes.xaxis)
     return _with_legend(axes.figure, axes)
 

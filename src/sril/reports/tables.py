@@ -5,10 +5,10 @@ import re
 from io import StringIO
 from typing import Any
 
-from sril.errors import as_cell, printable
+from sril.errors import as_cell, listing, printable
+from sril.experiments.report import METRICS
 from sril.reports.runs import Section, Spread, Variant
 
-METRICS = {"average_accuracy": "Average", "last_accuracy": "Last", "forgetting": "Forgetting"}
 HEADING = ["Method", "Classifier", "Runs", *METRICS.values(), "Published", "Note"]
 _NAMED_DEPARTURES = 3
 _LATEX_WORDS = {
@@ -48,10 +48,7 @@ def _published(variant: Variant, classifier: str) -> dict[str, Any]:
     mean = published.get("average_accuracy", {}).get(classifier) if own else None
     if mean is None or variant.first.get("task_identity"):
         return {"published": None, "published_deviation": None, "source": "", "note": ""}
-    departures = published.get("departures", [])
-    named = ", ".join(departures[:_NAMED_DEPARTURES]) + (
-        ", ..." if departures[_NAMED_DEPARTURES:] else ""
-    )
+    named = listing(published.get("departures", []), _NAMED_DEPARTURES)
     return {
         "published": mean,
         "published_deviation": published["deviation"].get(classifier),
