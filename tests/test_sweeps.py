@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support import python, same_tensors, tensors
+from support import python, same_tensors, tensors, write_photos
 
 import sril
 from sril.experiments.published import _figures, published_for
@@ -112,6 +112,21 @@ def test_a_mistake_stops_a_sweep_before_it_starts(command, text, options, messag
     Path("grid.toml").write_text(text)
     code, _, error = command("sweep", "grid.toml", *options)
     assert code == 1 and message in error and not Path("runs").exists()
+
+
+def test_a_finished_run_on_other_images_is_not_taken_for_this_one(monkeypatch):
+    monkeypatch.setattr(workers, "run_here", in_this_process)
+    monkeypatch.setattr("sril.reports.ANALYSES", [])
+    monkeypatch.setenv("SRIL_QUIET", "")
+    for split in ("train", "test"):
+        write_photos(Path("data", split), dict.fromkeys("ab", 2))
+    Path("grid.toml").write_text(
+        "recipes = ['digits']\nmethods = ['ncm']\nset = { data = 'folders', first_classes = 1 }"
+    )
+    assert sril.sweep("grid.toml", data="data")["finished"]
+    write_photos(Path("data/train"), {"a": 1}, draw=2)
+    with pytest.raises(sril.SrilError, match="other images"):
+        sril.sweep("grid.toml", data="data")
 
 
 def assert_one_failed_and_one_outlived_its_worker(outcome):

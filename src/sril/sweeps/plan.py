@@ -7,8 +7,9 @@ import numpy as np
 
 from sril.data.benchmarks import Benchmark, load_benchmark
 from sril.data.images import ImageSet
-from sril.errors import count
+from sril.errors import SrilError, count
 from sril.experiments.experiment import Experiment
+from sril.experiments.run_folder import read_run
 from sril.experiments.tasks import Tasks
 from sril.learner.model import Model
 from sril.methods.trained import Trained, TrainingSettings
@@ -46,14 +47,11 @@ def plan(jobs: list[Job], data: Path | None, out: Path, execution: Execution) ->
     """Also reads the data, so that a mistake in it stops the sweep before it starts."""
     benchmarks: dict[tuple[object, ...], Benchmark] = {}
     speeds: dict[tuple[object, ...], tuple[int, float]] = {}
-    steps_of: dict[tuple[object, ...], Tasks] = {}
+    tasks_of: dict[tuple[object, ...], Tasks] = {}
     first_tasks: set[str] = set()
     planned = []
     for job in jobs:
         each, folder = job.experiment, out / job.experiment.folder_name
-        if (folder / "results.json").exists():
-            planned.append(Planned(job, folder, True, 0, 0, False))
-            continue
         chosen, protocol = each.settings, each.protocol
         network = chosen.backbone, chosen.image_size, getattr(chosen, "batch_size", None)
         if network not in speeds:
@@ -61,11 +59,18 @@ def plan(jobs: list[Job], data: Path | None, out: Path, execution: Execution) ->
         side, pace = speeds[network]
         if (source := (protocol.data, protocol.stream, side)) not in benchmarks:
             benchmarks[source] = load_benchmark(protocol.data, data, side, protocol.stream)
-        if (protocol, side) not in steps_of:  # Other orders take about as many steps.
-            steps_of[protocol, side] = Tasks.of(benchmarks[source], protocol, 0)
-        first, *later = steps_of[protocol, side].planned_steps(chosen)
-        waits = each.how.reuse_first_task and _first_task(each) in first_tasks
-        first_tasks.add(_first_task(each))
+        if (protocol, side) not in tasks_of:  # Other orders take about as many steps.
+            tasks_of[protocol, side] = Tasks.of(benchmarks[source], protocol, 0)
+        tasks = tasks_of[protocol, side]
+        if (folder / "results.json").exists():
+            if read_run(folder).get("images", tasks.images) != tasks.images:
+                raise SrilError(f"{folder} holds a run on other images; choose another --out")
+            planned.append(Planned(job, folder, True, 0, 0, False))
+            continue
+        first, *later = tasks.planned_steps(chosen)
+        shared = _first_task(each)
+        waits = each.how.reuse_first_task and shared in first_tasks
+        first_tasks.add(shared)
         first *= not waits
         seconds = pace * (first + _LATER_STEP_COST * sum(later))
         planned.append(Planned(job, folder, False, first + sum(later), seconds, waits))
