@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import FROZEN, labelled, quick_learner, same_tensors, tensors
+from support import FROZEN, labelled, quick_learner, reopened, same_tensors, tensors
 
 import sril
 from sril.conformance.checks import CHECKS
@@ -45,6 +45,56 @@ def test_the_type_of_the_labels_does_not_matter():
         learner.learn(images, typed)
         states.append(tensors(learner))
     assert all(same_tensors(states[0], state) for state in states[1:])
+
+
+@pytest.mark.parametrize("method", ["sril", "replay"])
+def test_small_classes_are_stored_whole_and_once(method):
+    learner = quick_learner(method)
+    learner.learn(*labelled({"x": 4, "y": 4}))
+    learner.learn(*labelled({"a": 1, "b": 3, "c": 30}))
+    state = tensors(learner)
+    keys, labels = (
+        torch.cat([state[f"method.memory.{name}"], state[f"method.held_out.{name}"]])
+        for name in ("keys", "labels")
+    )
+    assert labels.bincount().tolist() == [4, 4, 1, 3, 20]
+    assert len(keys.unique(dim=0)) == learner.info()["stored_images"] == 32
+    assert all(tensor.isfinite().all() for tensor in state.values())
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("counts", [{"a": 9, "b": 8}, {"a": 2, "b": 1}])
+def test_counts_that_do_not_fill_a_batch(method, counts):
+    learner = quick_learner(method)
+    learner.learn(*labelled(counts))
+    assert learner.evaluate(*labelled(counts, draw=1)).photos == sum(counts.values())
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_stopping_evaluating_and_repeating_change_nothing(method):
+    first, second = labelled({"a": 10, "b": 10}), labelled({"c": 10})
+    straight, interrupted = quick_learner(method), quick_learner(method)
+    straight.learn(*first)
+    straight.learn(*second)
+    interrupted.learn(*first)
+    interrupted.evaluate(*labelled({"a": 3}, draw=1))
+    assert interrupted.learn(*first).photos == 0
+    interrupted.save("model")
+    interrupted = reopened("model")
+    interrupted.learn(*second)
+    assert same_tensors(tensors(straight), tensors(interrupted))
+
+
+@pytest.mark.parametrize("method", ["sril", "discriminant"])
+def test_a_large_class_passes_through_in_bounded_batches(method, monkeypatch):
+    sizes, features = [], CifarResNet.features
+    monkeypatch.setattr(
+        CifarResNet, "features", lambda self, x: sizes.append(len(x)) or features(self, x)
+    )
+    learner = quick_learner(method, **({"epochs": 1, "batch_size": 32} if method == "sril" else {}))
+    learner.learn(*labelled({"a": 4, "b": 4}))
+    assert learner.learn(*labelled({"large": 2000})).new_accuracy > 50
+    assert max(sizes) <= 512
 
 
 def test_a_task_embeds_no_more_than_its_own_images_and_the_memory(monkeypatch):
