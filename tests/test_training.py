@@ -15,7 +15,7 @@ from sril.data.images import ImageSet
 from sril.networks.backbone import as_images
 from sril.networks.catalogue import new_backbone
 from sril.networks.heads import LinearHead, Network
-from sril.training import auto_augment, execution, fast, feed
+from sril.training import auto_augment, execution, fast, feed, muon
 from sril.training.augment import NOISE_PER_IMAGE, Augmentation
 from sril.training.execution import Execution
 from sril.training.loop import Trainer
@@ -199,3 +199,25 @@ def test_smaller_pretrained_weights_get_a_smaller_rate():
         layer.weight.data.fill_(size)
         scales.append(suitable_lr_scale(layer))
     assert scales == [1, 1, 1 / 16]
+
+
+@pytest.mark.parametrize("shape", [(3, 16, 144), (2, 40, 27)])
+def test_muon_keeps_singular_vectors_and_evens_out_their_values(shape):
+    matrices = torch.randn(shape, generator=torch.manual_seed(0)) * torch.arange(1, shape[2] + 1)
+    left, _, right = torch.linalg.svd(matrices, full_matrices=False)
+    in_their_basis = left.mT @ muon.orthogonalised(matrices) @ right.mT
+    values = in_their_basis.diagonal(dim1=1, dim2=2)
+    torch.testing.assert_close(in_their_basis, values.diag_embed(), atol=1e-4, rtol=0)
+    assert values.min() > 0.65 and values.max() < 1.25
+
+
+def test_muon_moves_each_convolution_by_its_share_and_leaves_the_rest_to_sgd():
+    stages = [replace(small_stage(), schedule=Schedule(1, 17, 0.1)) for _ in range(2)]
+    before = stages[0].objective.network.backbone.stem[0].weight.detach().clone()
+    for stage, share in zip(stages, (0.3, 0), strict=True):
+        Trainer(REFERENCE).train(stage.with_muon(share), task=0, seed=0)
+    turned, plain = (stage.objective.network for stage in stages)
+    after = turned.backbone.stem[0].weight.detach()
+    torch.testing.assert_close(after.norm(), before.norm())
+    assert float((after - before).norm() / before.norm()) == pytest.approx(0.03, rel=0.05)
+    assert torch.equal(turned.head.weight, plain.head.weight)

@@ -28,6 +28,7 @@ UNLIMITED = sys.maxsize
 class RehearsalSettings(TrainingSettings):
     memory: int = Field(20, ge=0)
     memory_total: int | None = Field(None, ge=1)
+    first_muon: float = Field(0.0, ge=0)
 
     head: Literal["linear", "lsc"] = "linear"
     proxies: int = Field(10, ge=1, le=1000)
@@ -105,7 +106,8 @@ class Rehearsal(Trained):
     def main_stage(self, task: Task, objective: Objective) -> Stage:
         """The task's images and the memory, shuffled together."""
         schedule = self.settings.schedule(first_task=not task.number)
-        return self.stage("main", objective, task.images + self.memory.images, schedule)
+        stage = self.stage("main", objective, task.images + self.memory.images, schedule)
+        return stage if task.number else stage.with_muon(self.settings.first_muon)
 
     def exemplars(self, task: Task) -> ImageSet:
         """The memory, with this task's classes herded under the network as it is now."""

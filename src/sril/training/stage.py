@@ -78,6 +78,8 @@ class Optimiser:
     weight_decay: float = 5e-4
     clamp: float = 5.0
     backbone_lr_scale: float = 1.0
+    muon: float = 0.0
+    """If set, convolutions instead move by this times their rate, as a share of their length."""
 
 
 def suitable_lr_scale(backbone: nn.Module) -> float:
@@ -141,6 +143,9 @@ class Stage:
 
     def with_weight_decay(self, weight_decay: float) -> "Stage":
         return replace(self, optimiser=replace(self.optimiser, weight_decay=weight_decay))
+
+    def with_muon(self, muon: float) -> "Stage":
+        return replace(self, optimiser=replace(self.optimiser, muon=muon))
 
     @property
     def steps_per_epoch(self) -> int:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from sril.training import ranks
+from sril.training import muon, ranks
 from sril.training.execution import Execution
 from sril.training.stage import Batch, Signals, Stage
 
@@ -20,6 +20,11 @@ class Step(nn.Module):
         self.ranks = ranks.count()
         trained = {n: p for n, p in stage.objective.named_parameters() if p.requires_grad}
         self.trained_names = list(trained)
+        self.muon_names = [
+            f"{name}.weight"
+            for name, layer in stage.objective.named_modules()
+            if self.optimiser.muon and isinstance(layer, nn.Conv2d)
+        ]
         self.momenta = nn.ParameterList(
             nn.Parameter(torch.zeros_like(weight), requires_grad=False)
             for weight in trained.values()
@@ -44,23 +49,29 @@ class Step(nn.Module):
 
     def _update(self, weights: list[Tensor], gradients: list[Tensor], lr: Tensor) -> None:
         """SGD over all tensors at once: a launch for each would dominate a small network's step."""
-        sgd, momenta = self.optimiser, list(self.momenta)
+        sgd, origins = self.optimiser, self.objective.decay_origins()
         clamped = torch._foreach_clamp_max(
             torch._foreach_clamp_min(gradients, -sgd.clamp), sgd.clamp
         )
-        origins = self.objective.decay_origins()
-        decayed = [
-            weight - origins[name] if name in origins else weight
-            for name, weight in zip(self.trained_names, weights, strict=True)
-        ]
-        torch._foreach_mul_(momenta, sgd.momentum)
-        torch._foreach_add_(momenta, torch._foreach_add(clamped, decayed, alpha=sgd.weight_decay))
         scales, backbone_lr = self.objective.update_scales(), lr * sgd.backbone_lr_scale
-        rates = []
-        for name in self.trained_names:
+        torch._foreach_mul_(list(self.momenta), sgd.momentum)
+        by_sgd, by_muon = [], []
+        for name, weight, gradient, momentum in zip(
+            self.trained_names, weights, clamped, self.momenta, strict=True
+        ):
             rate = backbone_lr if name.startswith("network.backbone.") else lr
-            rates.append(rate * scales[name] if name in scales else rate)
-        torch._foreach_addcmul_(weights, momenta, rates, value=-1)
+            rate = rate * scales[name] if name in scales else rate
+            if name in self.muon_names:
+                ahead = gradient + sgd.momentum * momentum.add_(gradient)
+                by_muon.append((weight, ahead, sgd.muon * rate))
+            else:
+                decayed = weight - origins[name] if name in origins else weight
+                by_sgd.append((weight, gradient, decayed, momentum, rate))
+        muon.turn(by_muon)
+        if by_sgd:
+            moved, slopes, decays, momenta, rates = zip(*by_sgd, strict=True)
+            torch._foreach_add_(momenta, torch._foreach_add(slopes, decays, alpha=sgd.weight_decay))
+            torch._foreach_addcmul_(moved, momenta, rates, value=-1)
 
     def tensors(self) -> dict[str, Tensor]:
         return {**dict(self.named_parameters()), **dict(self.named_buffers())}
