@@ -1,6 +1,7 @@
 """The fast paths for a step: compiled by Inductor, and captured as a CUDA graph."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from typing import NamedTuple
 
 import torch
@@ -56,11 +57,12 @@ def _compile(step: Step, example: Sequence[Tensor]) -> _Program:
     """
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    state, names = step.tensors(), list[str]()
+    # Of a module that two others share, `functional_call` leaves its fake tensors behind.
+    state, names, traced = step.tensors(), list[str](), deepcopy(step)
 
     def flat_step(*tensors: Tensor) -> list[Tensor]:
         named = dict(zip(state, tensors, strict=False))
-        signals = functional_call(step, named, tensors[len(state) :])
+        signals = functional_call(traced, named, tensors[len(state) :])
         names.extend(signals)
         return list(signals.values())
 
