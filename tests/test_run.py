@@ -15,6 +15,7 @@ from sril.data.benchmarks import class_order, load_benchmark
 from sril.experiments import metrics
 from sril.experiments.recipe import built_in_names, load_recipe
 from sril.methods.registry import METHODS
+from sril.networks.cifar_resnet import CifarResNet
 from sril.training import loop
 
 SHORT = {"epochs": 1, "finetune_epochs": 2, "classes": 6, "reuse_first_task": False}
@@ -227,3 +228,15 @@ def test_help_does_not_import_torch():
     code = "import sys, sril.cli\ntry: sril.cli.main()\nfinally: print('torch' in sys.modules)"
     shown = python(code, "--help").stdout
     assert "predict" in shown and shown.endswith("False\n")
+
+
+def test_a_frozen_method_embeds_each_test_image_once_and_scores_the_same(monkeypatch):
+    embedded, features = [], CifarResNet.features
+    monkeypatch.setattr(
+        CifarResNet, "features", lambda self, x: embedded.append(len(x)) or features(self, x)
+    )
+    results = sril.run("digits", "ncm", out="kept")
+    assert sum(embedded) == 1797
+    monkeypatch.setattr("sril.experiments.scoring._MOST_BYTES_KEPT", 0)
+    assert sril.run("digits", "ncm", out="anew")["accuracy_matrix"] == results["accuracy_matrix"]
+    assert sum(embedded) > 2 * 1797

@@ -1,8 +1,6 @@
 """One experiment: a loop of learn, save and evaluate, which resumes wherever it was stopped."""
 
 import os
-import time
-from collections import defaultdict
 from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
@@ -14,13 +12,13 @@ import torch
 from sril import progress
 from sril.data.benchmarks import load_benchmark
 from sril.errors import SrilError
-from sril.experiments import machine, metrics
 from sril.experiments.analysis import Drift
 from sril.experiments.boards import board, require_tensorboard
 from sril.experiments.experiment import Experiment
-from sril.experiments.published import published_for
 from sril.experiments.report import write_report
+from sril.experiments.results import results_of
 from sril.experiments.run_folder import RunFolder
+from sril.experiments.scoring import Scorer
 from sril.experiments.tasks import Tasks
 from sril.files import cache_folder, write_json
 from sril.learner.folder import holds_model, write_states
@@ -28,10 +26,8 @@ from sril.learner.learner import read_model
 from sril.learner.model import Model
 from sril.methods.registry import MethodChoice
 from sril.methods.rehearsal import Rehearsal
-from sril.methods.tasks.base import TaskMethod
 from sril.training import ranks
 from sril.training.execution import Execution
-from sril.training.inference import Embedder
 from sril.training.loop import Trainer
 
 
@@ -97,7 +93,8 @@ def _run_in(
                     execution, folder.checkpoints, first_tasks, keeps_curves=True, plot=plot
                 )
                 model = _learn_all(model, tasks, steps, folder, trainer)
-            write_json(folder.results, _results(experiment, model, tasks, folder, execution))
+            logged = folder.log["tasks"]
+            write_json(folder.results, results_of(experiment, model, tasks, logged, execution))
             folder.first_backbone.unlink(missing_ok=True)
         results = folder.read_results()
         write_report(folder.report, results)
@@ -109,38 +106,6 @@ def _require_divisible(model: Model) -> None:
         raise SrilError(f"{model.record.method} runs in one process; start it without torchrun")
     if (size := getattr(model.method.settings, "batch_size", 0)) % ranks.count():
         raise SrilError(f"batch_size = {size} does not divide among {ranks.count()} processes")
-
-
-def _results(
-    experiment: Experiment, model: Model, tasks: Tasks, folder: RunFolder, execution: Execution
-) -> dict[str, Any]:
-    protocol, chosen = experiment.protocol, experiment.settings
-    return {
-        "recipe": experiment.name,
-        **experiment.header,
-        "scored_on": "validation" if protocol.validation else "test",
-        **metrics.summarise([task["scores"] for task in folder.log["tasks"]]),
-        "published": published_for(
-            experiment.recipe,
-            experiment.method,
-            protocol,
-            chosen,
-            tasks.training_images,
-            tasks.names,
-        ),
-        "task_identity": protocol.task_identity,
-        **_by_task(model),
-        "classes_after_task": tasks.ends,
-        "class_order": tasks.order,
-        "class_names": tasks.names,
-        "images": tasks.images,
-        "protocol": protocol.model_dump(),
-        "settings": chosen.model_dump(),
-        "execution": execution.model_dump(),
-        "hardware": machine.hardware(execution),
-        "versions": machine.versions(),
-        "timings": _timings(folder.log["tasks"]),
-    }
 
 
 def _remembered(
@@ -162,7 +127,7 @@ def _remembered(
 def _learn_all(
     model: Model, tasks: Tasks, steps: list[int], folder: RunFolder, trainer: Trainer
 ) -> Model:
-    scored, drift = folder.log["tasks"], None
+    scored, score, drift = folder.log["tasks"], Scorer(tasks, trainer.execution), None
     if isinstance(model.method, Rehearsal):
         untrained, test = model.method.network.backbone, tasks.lessons[0].test
         drift = Drift(untrained, folder.first_backbone, test, trainer.execution)
@@ -186,7 +151,7 @@ def _learn_all(
             if drift and isinstance(model.method, Rehearsal):
                 is_last = number + 1 == len(tasks.ends)
                 folder.add_analysis(drift.measure(model.method.network.backbone, number, is_last))
-            scored.append(_evaluate(model, tasks, number, trainer.execution))
+            scored.append(score(model))
             folder.write_log()
             overall = {name: score["overall"] for name, score in scored[-1]["scores"].items()}
             if trainer.plot:
@@ -195,50 +160,3 @@ def _learn_all(
             place = f"Task {number + 1} of {len(tasks.ends)}, {tasks.ends[number]} classes"
             progress.note(f"{place}: {figures}")
     return model
-
-
-@torch.no_grad()
-def _evaluate(model: Model, tasks: Tasks, number: int, execution: Execution) -> dict[str, Any]:
-    started, right = time.monotonic(), defaultdict(list)
-    for index, lesson in enumerate(tasks.lessons[: number + 1]):
-        if index == 0 or model.method.needs_identity:
-            view = model.view(index if model.method.needs_identity else None)
-            scored = [(Embedder(view.encoder, execution), view.classifiers)]
-            for name, (encoder, classifier) in model.method.also_scored().items():
-                scored.append((Embedder(encoder, execution), {name: classifier}))
-            column_of = {name: column for column, name in enumerate(view.classes)}
-        columns = torch.tensor([column_of[name] for name in lesson.names])
-        for embedder, classifiers in scored:
-            embeddings = embedder(lesson.test)
-            for name, classifier in classifiers.items():
-                predicted = classifier.labels(embeddings, columns if tasks.task_identity else None)
-                right[name].append((predicted == columns[lesson.test.labels]).numpy())
-    scores = {name: metrics.score(each, tasks.task_identity) for name, each in right.items()}
-    event = model.record.history[-1]
-    return {
-        "scores": scores,
-        "learn_seconds": event["seconds"],
-        "evaluate_seconds": time.monotonic() - started,
-        "stages": event["stages"],
-    }
-
-
-def _by_task(model: Model) -> dict[str, Any]:
-    method = model.method
-    if not isinstance(method, TaskMethod):
-        return {}
-    shared, per_task = method.parameter_counts()
-    inhibits = method.settings.task_layers and method.settings.inhibition
-    return {
-        "descriptors": [task.descriptor for task in model.record.known_tasks],
-        "parameters": {"shared": shared, "per_task": per_task},
-        "channel_gains": method.channel_gains.double().round(decimals=3).tolist()
-        if inhibits
-        else [],
-    }
-
-
-def _timings(tasks: list[dict[str, Any]]) -> dict[str, Any]:
-    by_task = [{key: value for key, value in task.items() if key != "scores"} for task in tasks]
-    total = sum(task["learn_seconds"] + task["evaluate_seconds"] for task in tasks)
-    return {"seconds": total, "tasks": by_task}

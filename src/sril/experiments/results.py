@@ -1,0 +1,68 @@
+"""What `results.json` holds."""
+
+from typing import Any
+
+from sril.experiments import machine, metrics
+from sril.experiments.experiment import Experiment
+from sril.experiments.published import published_for
+from sril.experiments.tasks import Tasks
+from sril.learner.model import Model
+from sril.methods.tasks.base import TaskMethod
+from sril.training.execution import Execution
+
+
+def results_of(
+    experiment: Experiment,
+    model: Model,
+    tasks: Tasks,
+    logged: list[dict[str, Any]],
+    execution: Execution,
+) -> dict[str, Any]:
+    protocol, chosen = experiment.protocol, experiment.settings
+    return {
+        "recipe": experiment.name,
+        **experiment.header,
+        "scored_on": "validation" if protocol.validation else "test",
+        **metrics.summarise([task["scores"] for task in logged]),
+        "published": published_for(
+            experiment.recipe,
+            experiment.method,
+            protocol,
+            chosen,
+            tasks.training_images,
+            tasks.names,
+        ),
+        "task_identity": protocol.task_identity,
+        **_by_task(model),
+        "classes_after_task": tasks.ends,
+        "class_order": tasks.order,
+        "class_names": tasks.names,
+        "images": tasks.images,
+        "protocol": protocol.model_dump(),
+        "settings": chosen.model_dump(),
+        "execution": execution.model_dump(),
+        "hardware": machine.hardware(execution),
+        "versions": machine.versions(),
+        "timings": _timings(logged),
+    }
+
+
+def _by_task(model: Model) -> dict[str, Any]:
+    method = model.method
+    if not isinstance(method, TaskMethod):
+        return {}
+    shared, per_task = method.parameter_counts()
+    inhibits = method.settings.task_layers and method.settings.inhibition
+    return {
+        "descriptors": [task.descriptor for task in model.record.known_tasks],
+        "parameters": {"shared": shared, "per_task": per_task},
+        "channel_gains": method.channel_gains.double().round(decimals=3).tolist()
+        if inhibits
+        else [],
+    }
+
+
+def _timings(tasks: list[dict[str, Any]]) -> dict[str, Any]:
+    by_task = [{key: value for key, value in task.items() if key != "scores"} for task in tasks]
+    total = sum(task["learn_seconds"] + task["evaluate_seconds"] for task in tasks)
+    return {"seconds": total, "tasks": by_task}
