@@ -1,5 +1,7 @@
 """The `sril` command. Each command imports what it needs, so `--help` answers at once."""
 
+import atexit
+import gc
 import sys
 from typing import Annotated
 
@@ -50,6 +52,10 @@ def _root(
 
 
 def main() -> None:
+    # Searching torch's many objects for cycles, while importing and again at exit, takes a sixth
+    # of a short command's time.
+    gc.set_threshold(5000, 10, 100)
+    atexit.register(gc.freeze)
     # A name that the terminal cannot show must not end the command.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
