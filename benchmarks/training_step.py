@@ -31,6 +31,7 @@ from sril.training.stage import Batch, Stage
 
 BATCH = 128
 HOSTS = ["sril", "replay", "icarl", "bic", "wa", "lucir", "podnet", "afc", "der", "foster"]
+HOSTS += ["sril-plus"]
 Epoch = Callable[[], object]
 
 

@@ -16,9 +16,11 @@ _EMPTY_MAP = 1e-8
 _ROUNDING = 1e-6
 
 
-def soft_cross_entropy(student: Tensor, teacher: Tensor, among: Tensor) -> Tensor:
+def soft_cross_entropy(
+    student: Tensor, teacher: Tensor, among: Tensor, temperature: float = TEMPERATURE
+) -> Tensor:
     """Hinton's distillation of the logits of the classes `among`, without the factor T^2."""
-    student, teacher = (z.masked_fill(~among, ABSENT) / TEMPERATURE for z in (student, teacher))
+    student, teacher = (z.masked_fill(~among, ABSENT) / temperature for z in (student, teacher))
     return -(teacher.softmax(1) * student.log_softmax(1)).sum(1).mean()
 
 

@@ -19,7 +19,7 @@ from sril.networks.backbone import Backbone, as_images, unit
 from sril.networks.classifiers import Classifier, Discriminant, NearestMean, OnColumns, TrainedHead
 from sril.networks.encoders import FinalEmbedding, PooledLayersThenEmbedding
 from sril.networks.heads import Head, LinearHead, LocalSimilarityHead, Network
-from sril.training.inference import mirrored
+from sril.training.inference import Preparation, mirrored
 from sril.training.stage import Decay, Objective, Stage
 
 UNLIMITED = sys.maxsize
@@ -144,6 +144,10 @@ class Rehearsal(Trained):
         """The network's own embeddings."""
         return task.embed(FinalEmbedding(self.network.backbone), images)
 
+    def views(self) -> tuple[Preparation, ...]:
+        """How an image is shown to a classifier that is fitted in closed form."""
+        return (as_images, mirrored) if self.settings.flip else (as_images,)
+
     def encoder(self) -> nn.Module:
         pooled = self.settings.classifier == "discriminant"
         return (PooledLayersThenEmbedding if pooled else FinalEmbedding)(self.network.backbone)
@@ -179,16 +183,16 @@ class Rehearsal(Trained):
     def _refit_and_validate(self, task: Task) -> Validation | None:
         self.nearest_mean, self.discriminant = NearestMean(), Discriminant()
         if len(self.memory):
-            self._fit_to_exemplars(task)
+            self.fit_to_exemplars(task)
         if not len(self.held_out):
             return None
         classifier = next(iter(self.classifiers().values()))
         embeddings = task.embed(self.encoder(), self.held_out.images)
         return Validation.of(classifier, embeddings, self.held_out.keys, self.held_out.labels)
 
-    def _fit_to_exemplars(self, task: Task) -> None:
+    def fit_to_exemplars(self, task: Task) -> None:
         """Fit the classifiers that are not trained, on the memory and its mirror images."""
-        views = (as_images, mirrored) if self.settings.flip else (as_images,)
+        views = self.views()
         embedded = torch.cat([task.embed(self.encoder(), self.memory.images, m) for m in views])
         labels, width = self.memory.labels.repeat(len(views)), self.network.backbone.width
         directions = Samples.of(unit(embedded[:, -width:]), labels, task.classes)

@@ -8,6 +8,13 @@ from torch import Tensor
 _ROWS_AT_ONCE = 2048
 
 
+def divided(right_side: Tensor, gram: Tensor, penalty: float) -> Tensor:
+    """`(gram + penalty I)^-1 right_side`."""
+    shifted = gram.clone()
+    shifted.diagonal().add_(penalty)
+    return torch.cholesky_solve(right_side, torch.linalg.cholesky(shifted))
+
+
 class Gram:
     """For a matrix `X` that `rows` computes a slice at a time, in memory bounded by its width."""
 
@@ -25,21 +32,16 @@ class Gram:
     def solve(self, penalty: float, right_side: Tensor) -> Tensor:
         """`(X'X + penalty I)^-1 right_side`."""
         if self._wide is None:
-            return self._divide(right_side, penalty)
-        explained = self._wide.T @ self._divide(self._wide @ right_side, penalty)
+            return divided(right_side, self.matrix, penalty)
+        explained = self._wide.T @ divided(self._wide @ right_side, self.matrix, penalty)
         return (right_side - explained) / penalty
 
     def regress(self, penalty: float, labels: Tensor, classes: int) -> Tensor:
         """The ridge weights, (width, classes), for one-hot targets."""
         if self._wide is not None:
             targets = (labels[:, None] == torch.arange(classes)).to(self.matrix.dtype)
-            return self._wide.T @ self._divide(targets, penalty)
+            return self._wide.T @ divided(targets, self.matrix, penalty)
         sums = self.matrix.new_zeros(classes, len(self.matrix))
         for part in self._slices:
             sums.index_add_(0, labels[part], self._rows(part))
-        return self._divide(sums.T, penalty)
-
-    def _divide(self, right_side: Tensor, penalty: float) -> Tensor:
-        shifted = self.matrix.clone()
-        shifted.diagonal().add_(penalty)
-        return torch.cholesky_solve(right_side, torch.linalg.cholesky(shifted))
+        return divided(sums.T, self.matrix, penalty)

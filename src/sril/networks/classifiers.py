@@ -66,6 +66,19 @@ class OnColumns(Classifier):
         return self.classifier.logits(embedding[:, self.columns])
 
 
+class Sum(Classifier):
+    """One classifier's logits, plus a share of another's."""
+
+    rough_temperature = 0.5
+
+    def __init__(self, first: Classifier, second: Classifier, share: float) -> None:
+        super().__init__()
+        self.first, self.second, self.share = first, second, share
+
+    def logits(self, embedding: Tensor) -> Tensor:
+        return self.first.logits(embedding) + self.share * self.second.logits(embedding)
+
+
 class _Fitted(Classifier):
     """Fitted in closed form. Without tensors it is empty, for saved ones to be put into."""
 

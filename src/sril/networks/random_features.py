@@ -1,0 +1,71 @@
+"""Fixed random ReLU features of a backbone's last three maps."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sril.networks.backbone import Backbone, as_grid, unit
+from sril.networks.encoders import FinalEmbedding
+
+_MAPS = 3
+_CELLS_ACROSS = 4
+_CELL_THRESHOLD = 0.5
+_CELL_GAIN = 2
+
+
+def cells_of(backbone: Backbone, maps: list[Tensor]) -> Tensor:
+    """The last maps pooled to one small grid, as (sample, channel, row, column)."""
+    grids = (as_grid(backbone.by_position(m)[:, backbone.class_tokens :]) for m in maps[-_MAPS:])
+    return torch.cat([F.adaptive_avg_pool2d(g.movedim(3, 1), _CELLS_ACROSS) for g in grids], 1)
+
+
+class Cells(FinalEmbedding):
+    def forward(self, images: Tensor) -> Tensor:
+        return cells_of(self.backbone, self.backbone(images).maps).flatten(1)
+
+
+class RandomFeatures(nn.Module):
+    """Half read the whole layout. Half read one cell at a time, wherever it lies."""
+
+    centre: Tensor
+    spread: Tensor
+    of_layout: Tensor
+    of_cell: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name in ("centre", "spread", "of_layout", "of_cell"):
+            self.register_buffer(name, torch.zeros(0))
+
+    def draw(self, examples: Tensor, count: int, random: torch.Generator) -> None:
+        """`examples`, from `Cells`, give each channel's scale."""
+        cells = examples.unflatten(1, (-1, _CELLS_ACROSS, _CELLS_ACROSS))
+        spread, self.centre = torch.std_mean(cells, (0, 2, 3), keepdim=True)
+        # A channel that these images leave flat must not be magnified without bound.
+        self.spread = spread.clamp(min=0.05 * float(spread.mean()) + 1e-6)
+        channels = cells.shape[1]
+        self.of_layout = torch.randn(4 * channels, count - count // 2, generator=random)
+        self.of_cell = torch.randn(channels, count // 2, generator=random)
+
+    def layout(self, cells: Tensor) -> Tensor:
+        """The standardised mean of each quadrant."""
+        return F.avg_pool2d(self._standardised(cells), _CELLS_ACROSS // 2).flatten(1)
+
+    def forward(self, cells: Tensor) -> Tensor:
+        whole = (unit(self.layout(cells)) @ self.of_layout).relu()
+        each = unit(self._standardised(cells).flatten(2).mT) @ self.of_cell
+        return torch.cat([whole, _CELL_GAIN * (each - _CELL_THRESHOLD).relu().mean(1)], 1)
+
+    def _standardised(self, cells: Tensor) -> Tensor:
+        return (cells.float() - self.centre) / self.spread
+
+
+class RandomFeaturesThenEmbedding(FinalEmbedding):
+    def __init__(self, backbone: Backbone, features: RandomFeatures) -> None:
+        super().__init__(backbone)
+        self.features = features
+
+    def forward(self, images: Tensor) -> Tensor:
+        embedding, maps = self.backbone(images)
+        with torch.autocast(images.device.type, enabled=False):
+            return torch.cat([self.features(cells_of(self.backbone, maps)), embedding.float()], 1)

@@ -1,0 +1,98 @@
+"""SRIL+: its statistics, what it trains, and its traced step."""
+
+import pytest
+import torch
+from support import labelled, quick_learner, tensors
+
+from sril.methods.class_statistics import ClassStatistics
+from sril.networks.catalogue import new_backbone
+from sril.networks.random_features import Cells
+from sril.training import fast
+
+
+def statistics_of(rows, labels, parts=1):
+    statistics = ClassStatistics(rows.shape[1])
+    statistics.grow(int(labels.max()) + 1)
+    for part in zip(rows.chunk(parts), labels.chunk(parts), strict=True):
+        statistics.add(*part)
+    return statistics
+
+
+def blobs(count, classes=4):
+    random, labels = torch.manual_seed(0), torch.arange(count) % classes
+    centres = 2 * torch.randn(classes, 6, generator=random)
+    return 5 + centres[labels] + torch.randn(count, 6, generator=random), labels
+
+
+def test_statistics_by_hand():
+    rows, labels = torch.tensor([[0.0, 0], [2, 2], [5, 1]]), torch.tensor([0, 0, 1])
+    statistics = statistics_of(rows, labels, parts=3)
+    assert statistics.counts.tolist() == [2, 1]
+    assert statistics.means.tolist() == [[1, 1], [5, 1]]
+    torch.testing.assert_close(statistics.scatter, torch.full((2, 2), 2.0))
+    logits = statistics.discriminant(scale=5).logits(torch.tensor([[1.0, 1], [3, 1]]))
+    torch.testing.assert_close(logits, torch.tensor([[2.5, -7.5], [-2.5, -2.5]]))
+
+
+@pytest.mark.parametrize("parts", [2, 7, 50])
+def test_statistics_do_not_depend_on_how_rows_arrive(parts):
+    at_once, in_parts = (statistics_of(*blobs(50), count).state_dict() for count in (1, parts))
+    torch.testing.assert_close(in_parts, at_once, atol=1e-4, rtol=1e-4)
+
+
+def test_statistics_follow_a_drift_that_is_seen_on_other_classes_alone(monkeypatch):
+    monkeypatch.setattr("sril.methods.class_statistics._DRIFT_PENALTY", 1e-5)
+    rows, labels = blobs(4000)
+    moved = rows @ (torch.eye(6) + 0.3 * torch.randn(6, 6)) - 1 + 0.5 * torch.randn(4000, 6)
+    carried, exact, seen = statistics_of(rows, labels), statistics_of(moved, labels), labels >= 2
+    carried.carry(zip(rows[seen].chunk(3), moved[seen].chunk(3), strict=True))
+    torch.testing.assert_close(carried.means, exact.means, atol=0.2, rtol=0)
+    torch.testing.assert_close(carried.scatter / 4000, exact.scatter / 4000, atol=0.08, rtol=0)
+
+
+def changed_by_a_second_task(**settings):
+    learner = quick_learner("sril-plus", backbone="resnet20", **settings)
+    learner.learn(*labelled({"a": 8, "b": 8}))
+    before = tensors(learner)
+    learner.learn(*labelled({"c": 8}))
+    after = tensors(learner)
+    names = (n for n in before if ".backbone." in n and not torch.equal(before[n], after[n]))
+    old_means = (state["method.statistics.means"][:2] for state in (before, after))
+    return {int(name.split(".")[4]) for name in names}, not torch.equal(*old_means)
+
+
+def test_later_tasks_train_the_last_stage_and_move_the_old_classes_with_it():
+    assert changed_by_a_second_task() == ({6, 7, 8}, True)
+    assert changed_by_a_second_task(adapt=False) == (set(), False)
+
+
+def test_forgetting_removes_a_class_from_the_statistics():
+    learner = quick_learner("sril-plus")
+    learner.learn(*labelled({"a": 8, "b": 8, "c": 8}))
+    means = tensors(learner)["method.statistics.means"]
+    learner.forget("b")
+    assert torch.equal(tensors(learner)["method.statistics.means"], means[[0, 2]])
+    assert learner.evaluate(*labelled({"a": 5, "c": 5}, draw=1)).accuracy == 100
+
+
+@pytest.mark.parametrize("backbone, side", [("convnet3", 8), ("resnet18-podnet", 56)])
+def test_maps_of_any_size_give_one_grid(backbone, side):
+    network = new_backbone(backbone, None, side).eval()
+    images = torch.rand(2, 3, side, side)
+    channels = sum(each.shape[1] for each in network(images).maps[-3:])
+    assert Cells(network)(images).shape == (2, 16 * channels)
+
+
+def test_the_traced_step_matches_eager_although_two_networks_share_a_module(monkeypatch, capsys):
+    if quick_learner()._execution.compile is False:
+        pytest.skip("needs a compiler")
+    monkeypatch.setattr(fast, "_programs_by_structure", {})
+    monkeypatch.setattr(torch, "compile", lambda graph, **_: graph)
+    states = []
+    for compile in (True, False):
+        learner = quick_learner("sril-plus", epochs=1, compile=compile)
+        for names in ("ab", "c", "de"):
+            learner.learn(*labelled(dict.fromkeys(names, 4)))
+        states.append({k: v for k, v in tensors(learner).items() if ".network." in k})
+    torch.testing.assert_close(*states, atol=0.01, rtol=0.01)
+    assert len(fast._programs_by_structure) == 2 and all(fast._programs_by_structure.values())
