@@ -62,6 +62,18 @@ def test_only_like_runs_are_averaged(made_up, no_figures):
     assert table[1]["method"] == "sril (memory=5)" and table[2]["protocol"] == "digits, increment=1"
 
 
+def test_a_run_from_before_a_setting_existed_is_averaged_with_those_that_leave_it_off(
+    made_up, no_figures
+):
+    older = made_up("a", 60)
+    del older["settings"]["first_muon"]
+    Path("runs/a/results.json").write_text(json.dumps(older))
+    made_up("b", 64, order=1)
+    made_up("c", 70, settings={"first_muon": 0.3})
+    table = [(row["method"], row["average_accuracy"]) for row in sril.report("runs")]
+    assert table == [("sril", 62), ("sril (first_muon=0.3)", 70)]
+
+
 def test_a_shortened_run_is_marked_in_every_format(made_up, no_figures, command):
     published = {
         "source": "A paper",

@@ -121,13 +121,23 @@ def differences(own: dict[str, Any], among: list[dict[str, Any]]) -> list[str]:
 
 
 def _variants(runs: list[Run]) -> list[Variant]:
-    groups = _grouped(runs, lambda run: [run["method"], _settings(run)])
+    in_all = {
+        group[0]["method"]: set.intersection(*(set(run["settings"]) for run in group))
+        for group in _grouped(runs, lambda run: run["method"])
+    }
+
+    def settings(run: Run) -> dict[str, Any]:
+        """A setting that is off equals one that an older release did not have."""
+        own = {k: v for k, v in run["settings"].items() if v or k in in_all[run["method"]]}
+        return own | {key: run[key] for key in ("method_code",) if key in run}
+
+    groups = _grouped(runs, lambda run: [run["method"], settings(run)])
     variants, methods = [], [run["method"] for run in runs]
     groups.sort(key=lambda group: methods.index(group[0]["method"]))
     for group in groups:
         method = group[0]["method"]
-        siblings = [_settings(other[0]) for other in groups if other[0]["method"] == method]
-        notes = ", ".join(differences(_settings(group[0]), siblings))
+        siblings = [settings(other[0]) for other in groups if other[0]["method"] == method]
+        notes = ", ".join(differences(settings(group[0]), siblings))
         # A copy of a run is no second sample.
         distinct = {(run["order"], run["seed"]): run for run in group}
         variants.append(
@@ -141,10 +151,6 @@ def _variants(runs: list[Run]) -> list[Variant]:
 def _protocol(run: Run) -> dict[str, Any]:
     """A key that is unset equals one that an older release did not have."""
     return {key: value for key, value in run["protocol"].items() if value}
-
-
-def _settings(run: Run) -> dict[str, Any]:
-    return run["settings"] | {key: run[key] for key in ("method_code",) if key in run}
 
 
 def _grouped(runs: list[Run], key: Callable[[Run], Any]) -> list[list[Run]]:

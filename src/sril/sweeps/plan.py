@@ -21,7 +21,8 @@ from sril.training.stage import Objective, Schedule
 
 _LATER_STEP_COST = 1.5
 _PROBE_STEPS = {"cpu": 2, "mps": 10, "cuda": 200}
-_HEAD = {
+_ALSO_SHAPE_A_FIRST_TASK = {
+    "first_muon",
     "head",
     "proxies",
     "head_radius",
@@ -111,7 +112,9 @@ def _first_task(each: Experiment) -> str:
     chosen = each.settings
     if not isinstance(chosen, TrainingSettings):
         return ""
-    trained = chosen.model_dump(include={*TrainingSettings.model_fields, *_HEAD} - {"epochs", "lr"})
+    keys = {*TrainingSettings.model_fields, *_ALSO_SHAPE_A_FIRST_TASK}
+    in_schedule = {"epochs", "lr", "first_epochs", "first_lr"}
+    trained = sorted(chosen.model_dump(include=keys - in_schedule).items())
     tasks = each.protocol.model_dump(exclude={"increment", "tasks", "classes"})
     return repr((tasks, each.order, each.seed, chosen.schedule(first_task=True), trained))
 
