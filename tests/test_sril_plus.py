@@ -75,12 +75,12 @@ def test_forgetting_removes_a_class_from_the_statistics():
     assert learner.evaluate(*labelled({"a": 5, "c": 5}, draw=1)).accuracy == 100
 
 
-@pytest.mark.parametrize("backbone, side", [("convnet3", 8), ("resnet18-podnet", 56)])
+@pytest.mark.parametrize("backbone, side", [("convnet3", 8), ("resnet18-podnet", 56), ("resnet8", 32)])
 def test_maps_of_any_size_give_one_grid(backbone, side):
     network = new_backbone(backbone, None, side).eval()
     images = torch.rand(2, 3, side, side)
-    channels = sum(each.shape[1] for each in network(images).maps[-3:])
-    assert Cells(network)(images).shape == (2, 16 * channels)
+    pooled = [torch.nn.functional.adaptive_avg_pool2d(m, 4) for m in network(images).maps[-3:]]
+    torch.testing.assert_close(Cells(network)(images), torch.cat(pooled, 1).flatten(1))
 
 
 def test_the_traced_step_matches_eager_although_two_networks_share_a_module(monkeypatch, capsys):

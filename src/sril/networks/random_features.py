@@ -13,10 +13,21 @@ _CELL_THRESHOLD = 0.5
 _CELL_GAIN = 2
 
 
+def _pooled(grid: Tensor) -> Tensor:
+    """Adaptive average pooling as two products, since MPS has none for sides such as 7."""
+    side = grid.shape[1]
+    cell, place = (torch.arange(n, device=grid.device) for n in (_CELLS_ACROSS, side))
+    starts, scaled = cell[:, None] * side, place * _CELLS_ACROSS
+    covered = ((scaled + _CELLS_ACROSS > starts) & (scaled < starts + side)).float()
+    shares = covered / covered.sum(1, keepdim=True)
+    rows = (shares @ grid.float().flatten(2)).unflatten(2, (side, -1))
+    return (shares @ rows).movedim(3, 1)
+
+
 def cells_of(backbone: Backbone, maps: list[Tensor]) -> Tensor:
     """The last maps pooled to one small grid, as (sample, channel, row, column)."""
-    grids = (as_grid(backbone.by_position(m)[:, backbone.class_tokens :]) for m in maps[-_MAPS:])
-    return torch.cat([F.adaptive_avg_pool2d(g.movedim(3, 1), _CELLS_ACROSS) for g in grids], 1)
+    patches = (backbone.by_position(each)[:, backbone.class_tokens :] for each in maps[-_MAPS:])
+    return torch.cat([_pooled(as_grid(each)) for each in patches], 1)
 
 
 class Cells(FinalEmbedding):
@@ -57,7 +68,7 @@ class RandomFeatures(nn.Module):
         return torch.cat([whole, _CELL_GAIN * (each - _CELL_THRESHOLD).relu().mean(1)], 1)
 
     def _standardised(self, cells: Tensor) -> Tensor:
-        return (cells.float() - self.centre) / self.spread
+        return (cells - self.centre) / self.spread
 
 
 class RandomFeaturesThenEmbedding(FinalEmbedding):
