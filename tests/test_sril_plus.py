@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import labelled, quick_learner, tensors
 
+from sril.experiments.recipe import load_recipe
 from sril.methods.class_statistics import ClassStatistics
 from sril.networks.catalogue import new_backbone
 from sril.networks.random_features import Cells
@@ -50,8 +51,8 @@ def test_statistics_follow_a_drift_that_is_seen_on_other_classes_alone(monkeypat
     torch.testing.assert_close(carried.scatter / 4000, exact.scatter / 4000, atol=0.08, rtol=0)
 
 
-def changed_by_a_second_task(**settings):
-    learner = quick_learner("sril-plus", backbone="resnet20", **settings)
+def changed_by_a_second_task(method):
+    learner = quick_learner(method, backbone="resnet20")
     learner.learn(*labelled({"a": 8, "b": 8}))
     before = tensors(learner)
     learner.learn(*labelled({"c": 8}))
@@ -62,8 +63,15 @@ def changed_by_a_second_task(**settings):
 
 
 def test_later_tasks_train_the_last_stage_and_move_the_old_classes_with_it():
-    assert changed_by_a_second_task() == ({6, 7, 8}, True)
-    assert changed_by_a_second_task(adapt=False) == (set(), False)
+    assert changed_by_a_second_task("sril-plus") == ({6, 7, 8}, True)
+    assert changed_by_a_second_task("sril-frozen") == (set(), False)
+
+
+def test_the_frozen_variant_takes_a_recipes_settings_for_sril_plus():
+    plus, frozen = (
+        load_recipe("cifar100-quick").resolve(name, {})[1] for name in ("sril-plus", "sril-frozen")
+    )
+    assert frozen == plus and frozen.epochs == 4
 
 
 def test_forgetting_removes_a_class_from_the_statistics():
@@ -75,7 +83,9 @@ def test_forgetting_removes_a_class_from_the_statistics():
     assert learner.evaluate(*labelled({"a": 5, "c": 5}, draw=1)).accuracy == 100
 
 
-@pytest.mark.parametrize("backbone, side", [("convnet3", 8), ("resnet18-podnet", 56), ("resnet8", 32)])
+@pytest.mark.parametrize(
+    "backbone, side", [("convnet3", 8), ("resnet18-podnet", 56), ("resnet8", 32)]
+)
 def test_maps_of_any_size_give_one_grid(backbone, side):
     network = new_backbone(backbone, None, side).eval()
     images = torch.rand(2, 3, side, side)

@@ -24,6 +24,7 @@ from sril.methods.trained import first_task_twins
 from sril.settings import Settings
 
 _BUILT_IN = Path(__file__).with_name("recipes")
+_VARIANT_OF = {"sril-frozen": "sril-plus"}
 
 
 class Protocol(Settings):
@@ -96,7 +97,9 @@ class Recipe(Protocol):
 
     def settings_for(self, method: str) -> dict[str, Any]:
         """The host's table, each plug-in's, and then that of the very combination."""
-        tables = (self.methods.get(name, {}) for name in (*method.split("+"), method))
+        host, *plugins = method.split("+")
+        names = _VARIANT_OF.get(host, host), host, *plugins, method
+        tables = (self.methods.get(name, {}) for name in names)
         return {key: value for table in tables for key, value in table.items()}
 
     def resolve(self, method: str, overrides: Mapping[str, Any]) -> tuple[Protocol, MethodSettings]:

@@ -28,7 +28,7 @@ from sril.methods.podnet import Podnet
 from sril.methods.ranpac import RanPac
 from sril.methods.replay import Finetune, Joint, Replay
 from sril.methods.sril import Sril
-from sril.methods.sril_plus import SrilPlus
+from sril.methods.sril_plus import SrilFrozen, SrilPlus
 from sril.methods.tasks.alice import Alice
 from sril.methods.tasks.bounds import FrozenAfterFirst, TaskFinetune, TaskJoint
 from sril.methods.tasks.lwf import Lwf
@@ -38,6 +38,7 @@ from sril.methods.wa import Wa
 METHODS: dict[str, type[Method]] = {
     "sril": Sril,
     "sril-plus": SrilPlus,
+    "sril-frozen": SrilFrozen,
     "icarl": Icarl,
     "bic": Bic,
     "wa": Wa,

@@ -56,7 +56,6 @@ class SrilPlusSettings(RehearsalSettings):
     random_features: int = Field(4096, ge=2, le=20_000)
     discriminant_scale: float = Field(5.0, gt=0)
     head_share: float = Field(0.125, gt=0)
-    adapt: bool = True
     lambda_layout: float = Field(3.0, ge=0)
     lambda_logits: float = Field(1.0, ge=0)
 
@@ -133,6 +132,7 @@ class SrilPlus(Incremental):
     Settings = SrilPlusSettings
     settings: SrilPlusSettings
     summary = "Adapt the last stages, and carry a discriminant of all images across the drift."
+    adapts: ClassVar[bool] = True
 
     def __init__(self, settings: SrilPlusSettings, backbone: Backbone) -> None:
         super().__init__(settings, backbone)
@@ -150,7 +150,7 @@ class SrilPlus(Incremental):
         before = deepcopy(self.encoder())
         with paused(self._held_parameters()):
             super().train_task(task)
-        if self.settings.adapt:
+        if self.adapts:
             self._carry_statistics(task, before)
 
     @torch.no_grad()
@@ -199,7 +199,7 @@ class SrilPlus(Incremental):
 
     def _held_parameters(self) -> list[nn.Parameter]:
         backbone = self.network.backbone
-        held = backbone.residual_stages()[:-2] if self.settings.adapt else [backbone]
+        held = backbone.residual_stages()[:-2] if self.adapts else [backbone]
         return [weight for part in held for weight in part.parameters()]
 
     def _draw_features(self, task: Task) -> None:
@@ -231,3 +231,8 @@ class SrilPlus(Incremental):
             for view in self.views():
                 features = task.embed(encoder, part, view)[:, : self.settings.random_features]
                 yield features, torch.from_numpy(part.labels)
+
+
+class SrilFrozen(SrilPlus):
+    summary = "sril-plus with the backbone frozen after the first task."
+    adapts = False
