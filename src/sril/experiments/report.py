@@ -56,7 +56,6 @@ def write_report(path: Path, results: dict[str, Any]) -> None:
         "run.html",
         results=results,
         summary=summary_table(results),
-        shows_published=bool(_published_averages(results)),
         tasks=task_table(results) if results.get("parameters") else None,
         curve=_curve(results),
         channels=_channels(results["channel_gains"]) if results.get("channel_gains") else None,
@@ -74,8 +73,7 @@ def progress_axis(results: dict[str, Any]) -> tuple[Sequence[int], str]:
 def _published_averages(results: dict[str, Any]) -> dict[str, float]:
     """They are for prediction without task identity."""
     published = None if results.get("task_identity") else results["published"]
-    averages = published["average_accuracy"] if published else {}
-    return {name: mean for name, mean in averages.items() if name in results["average_accuracy"]}
+    return published["average_accuracy"] if published else {}
 
 
 def _curve(results: dict[str, Any]) -> str:
