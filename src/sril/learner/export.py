@@ -63,9 +63,9 @@ def export_onnx(view: View, record: Record, path: Path) -> None:
 
 def _trace(shipped: nn.Module, example: Tensor) -> "torch.onnx.ONNXProgram":
     # The exporter's warnings are about its own internals.
-    log = logging.getLogger("torch.onnx")
-    level = log.level
-    log.setLevel(logging.ERROR)
+    levels = {log: log.level for log in map(logging.getLogger, ("torch.onnx", "onnxscript"))}
+    for log in levels:
+        log.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
@@ -80,7 +80,8 @@ def _trace(shipped: nn.Module, example: Tensor) -> "torch.onnx.ONNXProgram":
         cause = first_line(error.__cause__ or error)
         raise SrilError(f"PyTorch cannot export this backbone to ONNX: {cause}") from None
     finally:
-        log.setLevel(level)
+        for log, level in levels.items():
+            log.setLevel(level)
     assert program is not None
     return program
 
