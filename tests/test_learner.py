@@ -10,9 +10,9 @@ from support import FROZEN, labelled, pictures, quick_learner, same_tensors, ten
 import sril
 from sril.learner.calibration import calibrate, calibration_error
 from sril.learner.verdict import ClassLoss, judge
-from sril.methods.base import Validation
 from sril.methods.near_duplicates import ALWAYS_FITTED, assign_folds
 from sril.methods.ridge import Gram
+from sril.methods.validation import Validation
 
 KINDS = ["discriminant", "sril"]
 

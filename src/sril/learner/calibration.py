@@ -5,7 +5,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from sril.methods.base import Validation
+from sril.methods.validation import Validation
 from sril.settings import Settings
 
 FALSE_ALARM_RATE = 0.05

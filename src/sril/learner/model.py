@@ -18,9 +18,10 @@ from sril.learner import descriptors
 from sril.learner.calibration import Calibration, calibrate
 from sril.learner.state import KnownTask, Record, State, put_tensors, tensors_of
 from sril.learner.verdict import UNMEASURED, Verdict, judge
-from sril.methods.base import Identity, MethodSettings, Task, Validation
+from sril.methods.base import Identity, MethodSettings, Task
 from sril.methods.registry import method_named
 from sril.methods.trained import first_task_twins
+from sril.methods.validation import Validation
 from sril.networks.backbone import Backbone
 from sril.networks.catalogue import empty_backbone, is_pretrained, new_backbone
 from sril.networks.classifiers import Classifier

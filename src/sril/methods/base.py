@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import NoneType
-from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args, get_origin
+from typing import Any, ClassVar, Literal, get_args, get_origin
 
 import numpy as np
 import torch
@@ -11,14 +11,13 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from sril.data.images import ImageSet
+from sril.methods.validation import Validation
 from sril.networks.backbone import LARGEST_IMAGE_SIZE, Backbone, as_images
-from sril.networks.classifiers import ROWS_AT_ONCE, Classifier
+from sril.networks.classifiers import Classifier
 from sril.settings import Settings
 from sril.training.inference import Embedder, Preparation
 from sril.training.loop import Trainer
 from sril.training.stage import Stage
-
-_LOGITS_KEPT = 128
 
 
 class MethodSettings(Settings):
@@ -100,27 +99,6 @@ class Task:
         dtype: torch.dtype = torch.float32,
     ) -> Tensor:
         return Embedder(encoder, self.trainer.execution)(images, prepare, dtype)
-
-
-class Validation(NamedTuple):
-    """The default classifier's outputs for photos that it was not fitted on."""
-
-    keys: Tensor
-    labels: Tensor
-    predicted: Tensor
-    top_logits: Tensor
-    """Each photo's highest logits, best first. The rest add next to nothing to a softmax."""
-    familiarity: Tensor
-
-    @classmethod
-    @torch.no_grad()
-    def of(cls, classifier: Classifier, embeddings: Tensor, keys: Tensor, labels: Tensor) -> Self:
-        parts = []
-        for chunk in embeddings.split(ROWS_AT_ONCE):
-            logits, familiarity = classifier(chunk.float())
-            best = logits.topk(min(_LOGITS_KEPT, logits.shape[1]))
-            parts.append((best.indices[:, 0], best.values, familiarity))
-        return cls(keys, labels, *map(torch.cat, zip(*parts, strict=True)))
 
 
 class Method(nn.Module):

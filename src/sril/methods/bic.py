@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sril.data.images import ImageSet, rows_by_class
-from sril.methods.base import Task, Validation
+from sril.methods.base import Task
 from sril.methods.incremental import Increment, Incremental
 from sril.methods.rehearsal import LinearSettings
 from sril.methods.trained import Share
+from sril.methods.validation import Validation
 from sril.methods.wa import LogitDistillation
 from sril.networks.backbone import Backbone
 from sril.networks.classifiers import Classifier, TrainedHead

@@ -11,11 +11,12 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sril.methods.base import Task, Validation
+from sril.methods.base import Task
 from sril.methods.der import WithAuxiliaryHead
 from sril.methods.distillation import TEMPERATURE, soft_cross_entropy
 from sril.methods.rehearsal import LinearSettings, Rehearsal
 from sril.methods.trained import Share
+from sril.methods.validation import Validation
 from sril.networks.backbone import Backbone
 from sril.networks.classifiers import Classifier, TrainedHead
 from sril.networks.encoders import FinalEmbedding

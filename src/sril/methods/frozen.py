@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from sril.data.images import KEY_BYTES, surviving
-from sril.methods.base import Method, MethodSettings, Task, Validation
+from sril.methods.base import Method, MethodSettings, Task
 from sril.methods.near_duplicates import FOLDS, assign_folds
 from sril.methods.samples import Samples
+from sril.methods.validation import Validation
 from sril.networks.backbone import Backbone
 from sril.networks.classifiers import ROWS_AT_ONCE, Classifier
 from sril.networks.encoders import PooledLayers, UnitEmbedding

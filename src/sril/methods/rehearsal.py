@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from sril.data.images import ImageSet
 from sril.errors import SrilError
 from sril.memory import Memory, herded, trimmed
-from sril.methods.base import Task, Validation
+from sril.methods.base import Task
 from sril.methods.discriminant import fit_discriminant
 from sril.methods.samples import Samples
 from sril.methods.trained import LARGEST_HELD_OUT_SHARE, Trained, TrainingSettings
+from sril.methods.validation import Validation
 from sril.networks.backbone import Backbone, as_images, unit
 from sril.networks.classifiers import Classifier, Discriminant, NearestMean, OnColumns, TrainedHead
 from sril.networks.encoders import FinalEmbedding, PooledLayersThenEmbedding

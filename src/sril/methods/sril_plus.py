@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sril.data.images import ImageSet
-from sril.methods.base import Task, Validation
+from sril.methods.base import Task
 from sril.methods.class_statistics import ClassStatistics
 from sril.methods.distillation import soft_cross_entropy
 from sril.methods.incremental import Increment, Incremental, Seen
 from sril.methods.rehearsal import RehearsalSettings
 from sril.methods.samples import Samples
+from sril.methods.validation import Validation
 from sril.networks.backbone import Backbone, unit
 from sril.networks.classifiers import Classifier, Linear, OnColumns, Sum
 from sril.networks.heads import ABSENT, Network, Output

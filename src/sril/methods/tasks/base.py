@@ -11,11 +11,12 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from sril.data.images import ImageSet
-from sril.methods.base import Identity, Task, Validation
+from sril.methods.base import Identity, Task
 from sril.methods.samples import Samples
 from sril.methods.tasks.layers import TaskLayers
 from sril.methods.tasks.objectives import BesideClassMeans, WithinTask
 from sril.methods.trained import Trained, TrainingSettings
+from sril.methods.validation import Validation
 from sril.networks.backbone import Backbone
 from sril.networks.classifiers import Classifier, Linear
 from sril.networks.heads import LinearHead, Network

@@ -4,8 +4,9 @@ import numpy as np
 from torch import Tensor
 
 from sril.memory import Memory
-from sril.methods.base import Task, Validation
+from sril.methods.base import Task
 from sril.methods.tasks.base import TaskMethod, TaskSettings
+from sril.methods.validation import Validation
 from sril.networks.backbone import Backbone
 from sril.training.stage import paused
 

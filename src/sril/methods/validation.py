@@ -1,0 +1,31 @@
+"""What a method reports for the verdict and the calibration."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from sril.networks.classifiers import ROWS_AT_ONCE, Classifier
+
+_LOGITS_KEPT = 128
+
+
+class Validation(NamedTuple):
+    """The default classifier's outputs for photos that it was not fitted on."""
+
+    keys: Tensor
+    labels: Tensor
+    predicted: Tensor
+    top_logits: Tensor
+    """Each photo's highest logits, best first. The rest add next to nothing to a softmax."""
+    familiarity: Tensor
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, classifier: Classifier, embeddings: Tensor, keys: Tensor, labels: Tensor) -> Self:
+        parts = []
+        for chunk in embeddings.split(ROWS_AT_ONCE):
+            logits, familiarity = classifier(chunk.float())
+            best = logits.topk(min(_LOGITS_KEPT, logits.shape[1]))
+            parts.append((best.indices[:, 0], best.values, familiarity))
+        return cls(keys, labels, *map(torch.cat, zip(*parts, strict=True)))
