@@ -12,6 +12,7 @@ from sril.data.names import class_name, require_distinct
 from sril.errors import SrilError, count
 
 _MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt")
+_ONE_IMAGE = str | PathLike | Image.Image | bytes | bytearray | memoryview
 
 
 class Photo(NamedTuple):
@@ -27,9 +28,19 @@ class Photos(NamedTuple):
 
     items: Iterable[Photo]
     expected: int
+    layout: str = ""
+    """How the photos and labels were found, such as "class folders in data/train"."""
+    split: str | None = None
+    """The split that was read, such as "train; kept out: valid, test", if there are splits."""
 
 
-def labelled(source: Any, labels: Any, split: Split, known_classes: Collection[str]) -> Photos:
+def labelled(
+    source: Any,
+    labels: Any,
+    split: Split,
+    known_classes: Collection[str],
+    class_level: int | None = None,
+) -> Photos:
     """From a folder, a CSV, a data set of (image, label) pairs, or images and their labels."""
     if labels is None and isinstance(source, str | PathLike):
         return _from_path(Path(source).expanduser(), split, known_classes)
@@ -53,7 +64,7 @@ def unlabelled(source: Any) -> Photos:
     """From a path, a PIL image or an array, or from several. A folder gives all its photos."""
     shape: tuple[int, ...] = getattr(source, "shape", ())
     is_one_array = len(shape) == 2 or (len(shape) == 3 and bool({shape[0], shape[2]} & {1, 3, 4}))
-    if is_one_array or isinstance(source, str | PathLike | Image.Image):
+    if is_one_array or isinstance(source, _ONE_IMAGE) or hasattr(source, "read"):
         source = [source]
     if not _is_collection(source):
         raise SrilError("give paths, PIL images or arrays")
