@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BytesIO
-from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
 import pi_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from sril.data.content import is_encoded, read_encoded
 from sril.data.images import key_of
 from sril.errors import SrilError, first_line
 
 MOST_PIXELS = 260_000_000
-LARGEST_FILE_BYTES = 2**30
 _SUFFIXES = "jpg jpeg jpe jfif mpo png webp gif bmp tif tiff avif heic heif hif ppm pgm"
 PHOTO_SUFFIXES = frozenset(f".{suffix}" for suffix in _SUFFIXES.split())
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM")
@@ -31,21 +31,43 @@ _UPRIGHT = {
 _NEARLY_BLACK_IN_16_BITS = 2**12
 
 
-@contextmanager
-def decoders() -> Iterator[None]:
-    """Open HEIC, and lift Pillow's own pixel limit, which phone cameras have passed, to ours."""
-    pi_heif.register_heif_opener()
-    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MOST_PIXELS
-    try:
-        yield
-    finally:
-        Image.MAX_IMAGE_PIXELS = limit
+class _LiftedPixelLimit:
+    """Phone cameras have passed Pillow's pixel limit, which can only be set for the whole process.
+
+    It stands at ours while any thread decodes, and the last one to finish puts it back.
+    """
+
+    def __init__(self) -> None:
+        self._lock = Lock()
+        self._decoding = 0
+        self._original: int | None = None
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._decoding:
+                self._original = Image.MAX_IMAGE_PIXELS
+                Image.MAX_IMAGE_PIXELS = self._original and max(self._original, MOST_PIXELS)
+            self._decoding += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._decoding -= 1
+            if not self._decoding:
+                Image.MAX_IMAGE_PIXELS = self._original
+
+
+_lifted_pixel_limit = _LiftedPixelLimit()
+pi_heif.register_heif_opener()
+
+
+def decoders() -> _LiftedPixelLimit:
+    return _lifted_pixel_limit
 
 
 def identify(source: Any) -> tuple[bytes, bytes | Image.Image]:
     """A photo's key, and its content for `to_pixels`. Errors read on from the photo's name."""
-    if isinstance(source, Path):
-        content = _read(source)
+    if is_encoded(source):
+        content = read_encoded(source)
         return key_of(content), content
     with _as_damage():
         image = to_rgb(source if isinstance(source, Image.Image) else _from_array(source))
@@ -59,12 +81,10 @@ def to_pixels(content: bytes | Image.Image, side: int) -> np.ndarray:
         return np.asarray(picture.resize((side, side), Image.Resampling.BICUBIC))
 
 
-def opened(file: bytes | Path, least_side: int) -> Image.Image:
+def opened(file: Any, least_side: int) -> Image.Image:
     """A JPEG decodes several times faster at a fraction of its size, so it may come smaller."""
     with _as_damage():
-        image = Image.open(
-            BytesIO(_read(file) if isinstance(file, Path) else file), formats=_FORMATS
-        )
+        image = Image.open(BytesIO(read_encoded(file)), formats=_FORMATS)
         image.draft(None, (least_side, least_side))
         return to_rgb(image)
 
@@ -123,17 +143,6 @@ def _from_array(source: Any) -> Image.Image:
         in_unit_range = array.dtype.kind in "bf" and high <= 1.001
         array = (array * 255.0 if in_unit_range else array).round().astype(np.uint8)
     return Image.fromarray(array)
-
-
-def _read(path: Path) -> bytes:
-    try:
-        if not path.is_file():
-            raise SrilError("is not a file" if path.exists() else "does not exist")
-        if path.stat().st_size > LARGEST_FILE_BYTES:
-            raise SrilError(f"is larger than {LARGEST_FILE_BYTES // 2**30} GiB; shrink it")
-        return path.read_bytes()
-    except OSError as error:
-        raise SrilError(f"cannot be read: {error.strerror}") from None
 
 
 @contextmanager

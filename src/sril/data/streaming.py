@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,15 +19,16 @@ _MOST_THREADS = 32
 
 
 class PhotoFiles:
-    def __init__(self, paths: Sequence[str], side: int) -> None:
+    def __init__(self, paths: Sequence[Any], side: int) -> None:
         self._paths, self._side = paths, side
 
     @classmethod
-    def labelled(cls, by_class: Iterable[list[Path]], side: int) -> ImageSet:
+    def labelled(cls, by_class: Iterable[list[Any]], side: int) -> ImageSet:
         """A photo's key is a hash of its name, since hashing the files would read them all."""
-        paths, labels, keys = list[str](), list[int](), list[bytes]()
+        paths, labels, keys = list[Any](), list[int](), list[bytes]()
         for label, files in enumerate(by_class):
-            paths += map(str, files)
+            # A million paths take far less memory as text. An archive's members stay as they are.
+            paths += [str(file) if isinstance(file, Path) else file for file in files]
             labels += [label] * len(files)
             keys += [key_of(os.fsencode(f"{label}/{file.name}")) for file in files]
         rows = np.arange(len(paths))
@@ -47,9 +49,9 @@ class PhotoFiles:
             list(pool.map(fill, range(len(rows))))
         return images
 
-    def _read(self, path: str, noise: np.ndarray | None) -> np.ndarray:
+    def _read(self, path: Any, noise: np.ndarray | None) -> np.ndarray:
         try:
-            image = decode.opened(Path(path), 2 * self._side)
+            image = decode.opened(Path(path) if isinstance(path, str) else path, 2 * self._side)
         except SrilError as error:
             raise SrilError(f"{path} {error}; mend it, and the same command resumes") from None
         width, height = image.size
