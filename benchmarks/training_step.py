@@ -23,8 +23,9 @@ from torchvision import transforms
 
 from sril.data.images import ImageSet
 from sril.experiments.machine import hardware, versions
-from sril.learner.model import Model, resolve_settings
+from sril.learner.model import Model
 from sril.methods.registry import PLUGINS
+from sril.methods.resolver import resolve_settings
 from sril.training.execution import Execution
 from sril.training.loop import Trainer
 from sril.training.stage import Batch, Stage

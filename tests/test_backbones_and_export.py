@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from support import labelled, python, quick_learner
 
 import sril
-from sril.learner.model import resolve_settings
+from sril.methods.resolver import resolve_settings
 from sril.networks.catalogue import new_backbone
 
 DINO = "vit_small_patch14_dinov2"

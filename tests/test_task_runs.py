@@ -68,12 +68,10 @@ def test_an_interrupted_run_reaches_the_same_weights(method, stopped_at, monkeyp
 def test_each_condition_has_every_class_and_images_of_its_own():
     digits = load_benchmark("digits", None, 16)
     protocol = Protocol.parse({"data": "digits", "conditions": get_args(Condition)})
-    lessons = Tasks.of(digits, protocol, 0).lessons
-    assert len({lesson.descriptor for lesson in lessons}) == 6
-    assert all(
-        set(lesson.train.labels) == set(lesson.test.labels) == {*range(10)} for lesson in lessons
-    )
-    sources = np.concatenate([lesson.train.pixels.source.rows for lesson in lessons])
+    tasks = Tasks.of(digits, protocol, 0).data
+    assert len({task.descriptor for task in tasks}) == 6
+    assert all(set(task.train.labels) == set(task.test.labels) == {*range(10)} for task in tasks)
+    sources = np.concatenate([task.train.pixels.source.rows for task in tasks])
     assert sorted(sources) == sorted(digits.train.rows)
     altered = [under(condition, digits.train[:5]) for condition in get_args(Condition)]
     assert len({images.read().tobytes() for images in altered}) == 6

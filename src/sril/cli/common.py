@@ -13,7 +13,7 @@ ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="The model fo
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda, cuda:N or mps. The default is the fastest present.")
 ]
-Changes = Annotated[
+Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable."),
 ]

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from sril.changes import parse_changes
-from sril.cli.common import Changes, Device, print_table, say
+from sril.cli.common import Device, Overrides, print_table, say
+from sril.overrides import parse_overrides
 
 RecipeName = Annotated[
     str, typer.Argument(help="A built-in name (see `sril list`) or a TOML file.")
@@ -35,10 +35,10 @@ def run(
     seed: int = 1,
     device: Device = None,
     tensorboard: Tensorboard = False,
-    changes: Changes = None,
+    changes: Overrides = None,
 ) -> None:
     """Run one experiment. The same command again resumes it."""
-    overrides = parse_changes(changes) | ({"tensorboard": True} if tensorboard else {})
+    overrides = parse_overrides(changes) | ({"tensorboard": True} if tensorboard else {})
     from sril import progress
     from sril.experiments import runner
     from sril.experiments.report import summary_table, task_table
@@ -71,10 +71,10 @@ def tune(
     order: Order = 0,
     seed: int = 1,
     device: Device = None,
-    changes: Changes = None,
+    changes: Overrides = None,
 ) -> None:
     """Choose a method's loss weights on held-out training images, and write them as a recipe."""
-    overrides = parse_changes(changes)
+    overrides = parse_overrides(changes)
     from sril.experiments import tuning
 
     found = tuning.tune(
@@ -104,10 +104,10 @@ def tune(
 
 def check(
     method: Annotated[str, typer.Argument(help="A name, host+plugin, or your FILE.py.")],
-    changes: Changes = None,
+    changes: Overrides = None,
 ) -> None:
     """Check that a method learns, resumes exactly, saves, loads and exports."""
-    overrides = parse_changes(changes)
+    overrides = parse_overrides(changes)
     from sril import conformance
 
     say(f"ok  {title}" for title in conformance.check(method, **overrides))

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from sril.changes import parse_changes
 from sril.cli.common import (
     AsJson,
-    Changes,
     Device,
     ModelFolder,
+    Overrides,
     TaskText,
     print_json,
     print_table,
     say,
 )
 from sril.errors import SrilError, as_cell, count
+from sril.overrides import parse_overrides
 
 if TYPE_CHECKING:
     from sril.learner.learner import Learner
@@ -49,11 +49,11 @@ def learn(
     skip_bad: SkipBad = False,
     seed: int | None = None,
     device: Device = None,
-    changes: Changes = None,
+    changes: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
     """Create MODEL from PHOTOS, or teach it more."""
-    settings = parse_changes(changes)
+    settings = parse_overrides(changes)
     given = {"method": method, "backbone": backbone, "weights": weights, "seed": seed}
     settings |= {key: value for key, value in given.items() if value is not None}
     if not photos.exists():
@@ -81,7 +81,7 @@ def learn(
 
 
 def _require_same_settings(learner: "Learner", given: dict[str, Any], model: Path) -> None:
-    from sril.learner.model import resolve_settings
+    from sril.methods.resolver import resolve_settings
 
     facts = learner.info()
     own = {key: value for key, value in given.items() if key not in ("method", "seed")}

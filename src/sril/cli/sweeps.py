@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
-from sril.changes import parse_changes
-from sril.cli.common import Changes, Device, print_table, say
+from sril.cli.common import Device, Overrides, print_table, say
 from sril.cli.experiments import Data, Tensorboard
 from sril.errors import SrilError, count
+from sril.overrides import parse_overrides
 
 
 def sweep(
@@ -28,10 +28,10 @@ def sweep(
         str | None, typer.Option(metavar="ADDRESS", help="A Ray cluster: auto, local or host:port.")
     ] = None,
     tensorboard: Tensorboard = False,
-    changes: Changes = None,
+    changes: Overrides = None,
 ) -> None:
     """Run a paper's table or your own grid. The same command again resumes it."""
-    overrides = parse_changes(changes) | ({"tensorboard": True} if tensorboard else {})
+    overrides = parse_overrides(changes) | ({"tensorboard": True} if tensorboard else {})
     if epochs is not None:
         overrides["epochs"] = epochs
     from sril import sweeps

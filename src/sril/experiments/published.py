@@ -7,10 +7,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sril.changes import parse_changes
 from sril.data.imagenet import listed_classes
 from sril.experiments.recipe import Protocol, Published, Recipe, load_recipe
 from sril.methods.base import MethodSettings
+from sril.overrides import parse_overrides
 
 _TRAINING_IMAGES = {"cifar100": 50_000, "imagenet1000": 1_281_167}
 
@@ -35,7 +35,7 @@ def _figures() -> dict[_Entry, list[dict[str, str]]]:
 @cache
 def _resolved(entry: _Entry) -> dict[str, Any]:
     protocol, settings = load_recipe(entry.recipe).resolve(
-        entry.method, parse_changes(entry.changes.split())
+        entry.method, parse_overrides(entry.changes.split())
     )
     return protocol.model_dump() | settings.model_dump()
 

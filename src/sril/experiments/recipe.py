@@ -10,7 +10,6 @@ from pydantic import Field, model_validator
 from sril.data.benchmarks import DataName
 from sril.data.conditions import Condition
 from sril.errors import SrilError, unknown
-from sril.learner.model import resolve_settings
 from sril.methods.base import MethodSettings
 from sril.methods.registry import (
     METHODS,
@@ -20,6 +19,7 @@ from sril.methods.registry import (
     method_named,
     setting_names,
 )
+from sril.methods.resolver import resolve_settings
 from sril.methods.trained import first_task_twins
 from sril.settings import Settings
 

@@ -50,8 +50,8 @@ class RunFolder:
         if ranks.count() == 1:
             return
         files = [*self.path.glob("*.*"), *self.model.glob("*.*"), *self.checkpoints.glob("*.*")]
-        for name in ranks.leaders([f.relative_to(self.path) for f in files if f.name[0] != "."]):
-            content = ranks.leaders(None if ranks.own() else (self.path / name).read_bytes())
+        for name in ranks.broadcast([f.relative_to(self.path) for f in files if f.name[0] != "."]):
+            content = ranks.broadcast(None if ranks.own() else (self.path / name).read_bytes())
             if ranks.own():
                 (self.path / name).parent.mkdir(exist_ok=True)
                 (self.path / name).write_bytes(content)

@@ -129,14 +129,14 @@ def _learn_all(
 ) -> Model:
     scored, score, drift = folder.log["tasks"], Scorer(tasks, trainer.execution), None
     if isinstance(model.method, Rehearsal):
-        untrained, test = model.method.network.backbone, tasks.lessons[0].test
+        untrained, test = model.method.network.backbone, tasks.data[0].test
         drift = Drift(untrained, folder.first_backbone, test, trainer.execution)
     if holds_model(folder.model):
         model = read_model(folder.model)[0]
         progress.note(f"Resuming after task {model.record.tasks}.")
     learned = model.record.tasks
     by_task = model.method.needs_identity
-    names = [name for lesson in tasks.lessons[:learned] for name in lesson.names]
+    names = [name for task in tasks.data[:learned] for name in task.names]
     expected = names if by_task else list(dict.fromkeys(names))
     if learned - len(scored) not in (0, 1) or list(model.record.classes) != expected:
         raise SrilError(f"{folder.model} was changed outside this run; choose another --out")
@@ -144,7 +144,7 @@ def _learn_all(
         trainer.on_steps = advance
         for number in range(len(scored), len(tasks.ends)):
             if number == model.record.tasks:
-                descriptor, train, _, taught = tasks.lessons[number]
+                descriptor, train, _, taught = tasks.data[number]
                 model.learn(train, taught, trainer, descriptor if by_task else None)
                 write_states(folder.model, [model.state()], replaceable=None)
             folder.clear_checkpoints()

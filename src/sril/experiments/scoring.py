@@ -28,22 +28,22 @@ class Scorer:
         """The run log's entry for the task that `model` has just learned."""
         started, right = time.monotonic(), defaultdict[str, list[np.ndarray]](list)
         method, among_own = model.method, self._tasks.task_identity
-        for index, lesson in enumerate(self._tasks.lessons[: model.record.tasks]):
+        for index, task in enumerate(self._tasks.data[: model.record.tasks]):
             if index == 0 or method.needs_identity:
                 view = model.view(index if method.needs_identity else None)
                 scored = [(Embedder(view.encoder, self._execution), view.classifiers)]
                 for name, (encoder, classifier) in method.also_scored().items():
                     scored.append((Embedder(encoder, self._execution), {name: classifier}))
                 column_of = {name: column for column, name in enumerate(view.classes)}
-            columns = torch.tensor([column_of[name] for name in lesson.names])
+            columns = torch.tensor([column_of[name] for name in task.names])
             for embedder, classifiers in scored:
-                embeddings = self._kept[index] if index in self._kept else embedder(lesson.test)
+                embeddings = self._kept[index] if index in self._kept else embedder(task.test)
                 # A frozen encoder would give the same again after every later task.
                 if isinstance(method, Frozen):
                     self._keep(index, embeddings)
                 for name, classifier in classifiers.items():
                     predicted = classifier.labels(embeddings, columns if among_own else None)
-                    right[name].append((predicted == columns[lesson.test.labels]).numpy())
+                    right[name].append((predicted == columns[task.test.labels]).numpy())
         event = model.record.history[-1]
         return {
             "scores": {name: metrics.score(each, among_own) for name, each in right.items()},

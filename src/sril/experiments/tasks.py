@@ -15,7 +15,7 @@ from sril.experiments.recipe import Protocol
 from sril.methods.base import MethodSettings
 
 
-class Lesson(NamedTuple):
+class TaskData(NamedTuple):
     """One task. Its images are labelled by position in `names`."""
 
     descriptor: str
@@ -26,7 +26,7 @@ class Lesson(NamedTuple):
 
 @dataclass(frozen=True)
 class Tasks:
-    lessons: list[Lesson]
+    data: list[TaskData]
     order: list[int]
     names: list[str]
     ends: list[int]
@@ -47,17 +47,17 @@ class Tasks:
         order = order[: ends[-1]]
         names = [benchmark.class_names[label] for label in order]
         if protocol.conditions:
-            lessons = _by_condition(train, test, names, protocol.conditions)[: len(ends)]
+            data = _by_condition(train, test, names, protocol.conditions)[: len(ends)]
         else:
-            lessons = _by_class(train, test, names, ends)
+            data = _by_class(train, test, names, ends)
         fingerprint = train.fingerprint() + test.fingerprint()
         images = benchmark.train.fingerprint()[:16] + benchmark.test.fingerprint()[:16]
         return cls(
-            lessons, order, names, ends, protocol.task_identity, len(train), fingerprint, images
+            data, order, names, ends, protocol.task_identity, len(train), fingerprint, images
         )
 
     def planned_steps(self, settings: MethodSettings) -> list[int]:
-        sizes = [len(lesson.train) for lesson in self.lessons]
+        sizes = [len(task.train) for task in self.data]
         before = zip(sizes, np.cumsum([0, *sizes]).tolist(), [0, *self.ends], strict=False)
         return [settings.planned_steps(*counts) for counts in before]
 
@@ -67,9 +67,9 @@ def _classes(images: ImageSet, start: int, end: int) -> ImageSet:
     return chosen.relabelled(np.arange(end) - start)
 
 
-def _by_class(train: ImageSet, test: ImageSet, names: list[str], ends: list[int]) -> list[Lesson]:
+def _by_class(train: ImageSet, test: ImageSet, names: list[str], ends: list[int]) -> list[TaskData]:
     return [
-        Lesson(
+        TaskData(
             f"task {number}: {', '.join(names[start:end])}"[:LONGEST_NAME],
             _classes(train, start, end),
             _classes(test, start, end),
@@ -81,10 +81,10 @@ def _by_class(train: ImageSet, test: ImageSet, names: list[str], ends: list[int]
 
 def _by_condition(
     train: ImageSet, test: ImageSet, names: list[str], listed: tuple[conditions.Condition, ...]
-) -> list[Lesson]:
+) -> list[TaskData]:
     trains, tests = (_dealt(_classes(s, 0, len(names)), len(listed)) for s in (train, test))
     return [
-        Lesson(conditions.descriptor_of(c), conditions.under(c, a), conditions.under(c, b), names)
+        TaskData(conditions.descriptor_of(c), conditions.under(c, a), conditions.under(c, b), names)
         for c, a, b in zip(listed, trains, tests, strict=True)
     ]
 

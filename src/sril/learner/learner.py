@@ -14,11 +14,12 @@ from sril.data.names import class_name, require_distinct
 from sril.errors import SrilError, count, first_line, unknown
 from sril.learner import folder
 from sril.learner.evaluation import Evaluation, evaluate
-from sril.learner.model import Model, resolve_settings
+from sril.learner.model import Model
 from sril.learner.prediction import Prediction, Predictor
 from sril.learner.state import State
 from sril.learner.verdict import Verdict
 from sril.methods.registry import DEFAULT_FOR_PHOTOS, MethodChoice, choose_method
+from sril.methods.resolver import resolve_settings
 from sril.training.execution import Execution
 from sril.training.loop import Trainer
 

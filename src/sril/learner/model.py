@@ -1,7 +1,6 @@
 """A method with its class names and its list of photos: the state that each verb changes."""
 
 import time
-from collections.abc import Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import compress
@@ -20,27 +19,12 @@ from sril.learner.state import KnownTask, Record, State, put_tensors, tensors_of
 from sril.learner.verdict import UNMEASURED, Verdict, judge
 from sril.methods.base import Identity, MethodSettings, Task
 from sril.methods.registry import method_named
-from sril.methods.trained import first_task_twins
 from sril.methods.validation import Validation
 from sril.networks.backbone import Backbone
-from sril.networks.catalogue import empty_backbone, is_pretrained, new_backbone
+from sril.networks.catalogue import empty_backbone, new_backbone
 from sril.networks.classifiers import Classifier
 from sril.training.loop import Trainer
 from sril.training.randomness import seeded
-
-
-def resolve_settings(
-    method: str, given: Mapping[str, Any], benchmark: bool = False
-) -> MethodSettings:
-    """The method's settings: the paper's, then those that suit the use, then the caller's."""
-    kind = method_named(method).Settings
-    backbone = given.get("backbone", kind.model_fields["backbone"].default)
-    defaults = dict(kind.pretrained_defaults) if is_pretrained(str(backbone)) else {}
-    defaults |= {key: None for key in first_task_twins(given) if key in kind.model_fields}
-    if benchmark:
-        defaults |= kind.benchmark_defaults
-    defaults = {key: value for key, value in defaults.items() if key not in kind.fixed()}
-    return kind.parse({**defaults, **given}, f"{method} setting")
 
 
 class _Taught(nn.Module):

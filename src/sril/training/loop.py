@@ -138,7 +138,7 @@ class Trainer:
 
     def is_late(self, saved_at: float) -> bool:
         """Whether a checkpoint is due. All ranks go by the leader's clock."""
-        return ranks.leaders(time.monotonic() - saved_at >= _SECONDS_BETWEEN_CHECKPOINTS)
+        return ranks.broadcast(time.monotonic() - saved_at >= _SECONDS_BETWEEN_CHECKPOINTS)
 
     def report(self, stage: Stage, steps: int) -> None:
         if self.on_steps and steps and stage.trains_backbone:

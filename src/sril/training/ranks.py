@@ -75,8 +75,8 @@ def gathered(value: Any) -> list[Any]:
     return values
 
 
-def leaders(value: Any) -> Any:
-    """The leader's `value`."""
+def broadcast(value: Any) -> Any:
+    """Rank 0's `value`, on every rank."""
     box = [value]
     if _joined:
         distributed.broadcast_object_list(box, device=torch.device("cpu"))

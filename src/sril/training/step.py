@@ -83,8 +83,8 @@ class Step(nn.Module):
             for buffer in self.buffers():
                 if buffer.is_floating_point():
                     # Averaging the differences leaves a buffer that all share exactly as it is.
-                    leaders = ranks.leaders(buffer.cpu()).to(buffer.device)
-                    buffer.copy_(leaders + ranks.mean((buffer - leaders).contiguous()))
+                    reference = ranks.broadcast(buffer.cpu()).to(buffer.device)
+                    buffer.copy_(reference + ranks.mean((buffer - reference).contiguous()))
 
     def structure(self) -> str:
         """All that a traced step bakes in. Steps of one structure can share compiled code."""

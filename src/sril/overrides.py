@@ -1,4 +1,4 @@
-"""Settings as users type them: KEY=VALUE."""
+"""Overrides of settings, as users type them after `--set`: KEY=VALUE."""
 
 import tomllib
 from typing import Any
@@ -6,13 +6,13 @@ from typing import Any
 from sril.errors import SrilError
 
 
-def parse_changes(changes: list[str] | None) -> dict[str, Any]:
+def parse_overrides(typed: list[str] | None) -> dict[str, Any]:
     """Values are TOML; a bare word is text."""
     parsed = {}
-    for change in changes or []:
-        key, equals, text = (part.strip() for part in change.partition("="))
+    for override in typed or []:
+        key, equals, text = (part.strip() for part in override.partition("="))
         if not (key and equals and text):
-            raise SrilError(f"--set takes KEY=VALUE, not {change!r}")
+            raise SrilError(f"--set takes KEY=VALUE, not {override!r}")
         try:
             value = tomllib.loads(f"value = {text}")["value"]
         except tomllib.TOMLDecodeError:
