@@ -142,3 +142,79 @@ def test_the_documented_script_needs_no_torch(pets):
     script = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
     result = python(script + "assert 'torch' not in sys.modules", "pets/dog/0-1.png")
     assert result.returncode == 0 and result.stdout.startswith("dog")
+
+
+def test_the_next_export_removes_what_a_killed_one_left(pets):
+    pytest.importorskip("onnxruntime")
+    learner = quick_learner()
+    learner.learn(pets)
+    code = (
+        "import os, pathlib, sys; from sril import files; os.fsync = lambda _: os._exit(9); "
+        "files.write_bytes(pathlib.Path(sys.argv[1]), b'half')"
+    )
+    python(code, "being-written.onnx")
+    others = set(Path().glob(".*"))
+    python(code, "shop.onnx")
+    assert len(others) == 1 and len(list(Path().glob(".*"))) == 2
+    learner.export("shop.onnx")
+    assert set(Path().glob(".*")) == others
+
+
+def test_a_flawless_class_is_not_listed_among_the_weakest(pets):
+    learner = quick_learner()
+    learner.learn(pets)
+    assert learner.evaluate(pets, report="a.html").accuracy == 100
+    assert "weakest" not in Path("a.html").read_text()
+    (pets / "cat/0-0.png").rename(pets / "dog/cat.png")
+    learner.evaluate(pets, report="a.html")
+    weakest, flawless = Path("a.html").read_text().split("weakest")[1].split("no mistake")
+    assert "dog" in weakest and "cat" not in weakest and "cat" in flawless
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("dinov2-base", "vit_base_patch14_dinov2"),
+        ("facebook/dinov2-small", DINO),
+        ("dinov2_vitl14", "vit_large_patch14_dinov2"),
+        ("microsoft/resnet-50", "resnet50"),
+        ("ViT-B-16", "vit_base_patch16_224"),
+        ("resnte18", "resnet18"),
+    ],
+)
+def test_other_names_for_a_backbone_suggest_timms(name, meant):
+    with pytest.raises(sril.SrilError, match=f"did you mean '{meant}'"):
+        new_backbone(name, None, None)
+
+
+def prefixed(prefix, state):
+    return {prefix + name: tensor for name, tensor in state.items()}
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        lambda state: {"epoch": 3, "state_dict": prefixed("model.", state)},
+        lambda state: prefixed("module.backbone._orig_mod.", state) | {"head.bias": torch.ones(2)},
+        lambda state: {"model_state_dict": state, "optimizer": {"state": {0: torch.ones(2)}}},
+        lambda state: prefixed("model.", state) | prefixed("features.", state),
+    ],
+)
+def test_a_training_scripts_checkpoint_loads(wrapped):
+    file, model = weights_file("test_resnet")
+    torch.save(wrapped(model.state_dict()), "last.ckpt")
+    clean, loaded = (new_backbone("test_resnet", f, 64).state_dict() for f in (file, "last.ckpt"))
+    torch.testing.assert_close(loaded, clean, rtol=0, atol=0)
+
+
+def test_a_checkpoint_that_does_not_fit_gives_the_reason():
+    state = weights_file("test_resnet")[1].state_dict()
+    doubled = {name: 2 * tensor for name, tensor in state.items()}
+    for content, reason in [
+        ({"student": state, "teacher": doubled}, "several such networks, under student., teacher."),
+        (state | {"bn1.bias": torch.ones(3)}, "size mismatch for bn1.bias"),
+        ({"other": torch.ones(3)}, "Missing key.*conv1"),
+    ]:
+        torch.save(content, "last.ckpt")
+        with pytest.raises(sril.SrilError, match=reason):
+            new_backbone("test_resnet", "last.ckpt", 64)

@@ -5,24 +5,33 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 _LONGEST_LISTING = 20
+_LONGEST_QUOTE = 500
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class SrilError(Exception):
-    """A problem with the input or the environment. The message names the cause and the mend."""
+    """A problem with the input or the environment. The message names the cause and the mend.
 
-    def __init__(self, message: str, details: Iterable[str] = ()) -> None:
-        self.lines = [message, *(f"  {detail}" for detail in details)]
+    `details` lists every instance, such as each unusable photo. Where they are too many to
+    print, `shown` stands for them in the message.
+    """
+
+    def __init__(
+        self, message: str, details: Iterable[str] = (), shown: Iterable[str] | None = None
+    ) -> None:
+        self.details = list(details)
+        self.lines = [message, *(f"  {line}" for line in shown or self.details)]
         super().__init__("\n".join(self.lines))
 
 
-def unknown(kind: str, name: str, known: Iterable[str]) -> SrilError:
-    """The error for a name that does not exist, with the nearest ones that do."""
+def unknown(kind: str, name: str, known: Iterable[str], meant: Iterable[str] = ()) -> SrilError:
+    """The error for a name that does not exist, with those probably `meant`, or the nearest."""
     by_folded = {option.casefold(): option for option in sorted(known)}
-    close = get_close_matches(str(name).casefold(), by_folded, n=3)
+    spelled_alike = get_close_matches(str(name).casefold(), by_folded, n=3)
+    close = list(meant) or [by_folded[match] for match in spelled_alike]
     if close:
-        hint = "did you mean " + " or ".join(repr(by_folded[match]) for match in close) + "?"
+        hint = "did you mean " + " or ".join(map(repr, close)) + "?"
     else:
         hint = "choose from " + listing(by_folded.values())
     return SrilError(f"unknown {kind} {name!r}; {hint}")
@@ -34,8 +43,12 @@ def listing(options: Iterable[str], longest: int = _LONGEST_LISTING) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote inside one of ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    """A library's error on one line. A line that ends in a colon runs on into its reason."""
+    text = re.sub(r":\s*\n\s*", ": ", str(error).strip())
+    line = next(iter(text.splitlines()), type(error).__name__)
+    if len(line) <= _LONGEST_QUOTE:
+        return line
+    return f"{line[: _LONGEST_QUOTE // 2]} ... {line[-_LONGEST_QUOTE // 2 :]}"
 
 
 def count(number: int, noun: str) -> str:

@@ -3,8 +3,10 @@
 import json
 import os
 import shutil
+import time
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -12,6 +14,7 @@ from uuid import uuid4
 from platformdirs import user_cache_path
 
 PARTIAL_SUFFIX = ".sril-partial"
+_SECONDS_UNTIL_STALE = 3600
 
 
 def cache_folder(name: str) -> Path:
@@ -24,13 +27,27 @@ def cache_folder(name: str) -> Path:
 @contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
     """A path that is gone afterwards. Errors name `path`."""
-    partial = path.with_name(f".{uuid4().hex}{PARTIAL_SUFFIX}")
+    partial = path.with_name(f"{_scratch_prefix(path)}{uuid4().hex}{PARTIAL_SUFFIX}")
     try:
         yield partial
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
         remove(partial)
+
+
+def remove_abandoned(path: Path) -> None:
+    """Delete what killed writers left beside `path`: any of its own, and stale ones of others."""
+    for partial in path.parent.glob(f".*{PARTIAL_SUFFIX}"):
+        with suppress(OSError):  # Its writer has just finished, or it is another user's.
+            is_stale = time.time() - partial.stat().st_mtime > _SECONDS_UNTIL_STALE
+            if is_stale or partial.name.startswith(_scratch_prefix(path)):
+                remove(partial)
+
+
+def _scratch_prefix(path: Path) -> str:
+    """A checksum of the name, which itself may be too long to add to."""
+    return f".{zlib.crc32(os.fsencode(path.name)):08x}-"
 
 
 def remove(path: Path) -> None:

@@ -1,23 +1,24 @@
 """Decoding many photos at once, each only once, and accounting for those that cannot be used."""
 
+import os
 from collections.abc import Container, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-import torch
 
 from sril import progress
 from sril.data import decode
 from sril.data.images import ImageSet, Spool, stack_keys
+from sril.data.preprocessing import Preprocessing
+from sril.data.problems import Problems
 from sril.data.sources import Photo, Photos
-from sril.errors import SrilError, count
+from sril.errors import SrilError
 
 _CHUNK = 128
-_MOST_THREADS = 16
+_MOST_THREADS = 32
 Item = TypeVar("Item")
 
 
@@ -26,6 +27,8 @@ class Decoded(NamedTuple):
     key: bytes = b""
     pixels: np.ndarray | None = None
     problem: str | None = None
+    cause: str = ""
+    """The kind of `problem`, without the photo's name or the decoder's words."""
 
 
 def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
@@ -34,26 +37,36 @@ def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
         yield chunk
 
 
+def decoding_pool() -> ThreadPoolExecutor:
+    """This process's share of the cores. torch's count will not do: torchrun and Ray make it 1."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    share = (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    return ThreadPoolExecutor(min(max(share, 1), _MOST_THREADS))
+
+
 def decoded_chunks(
-    photos: Photos, side: int, label: str, skipped_keys: Container[bytes] = ()
+    photos: Photos,
+    side: int,
+    label: str,
+    skipped_keys: Container[bytes] = (),
+    preprocessing: Preprocessing | None = None,
 ) -> Iterator[list[Decoded]]:
     """The photos in order, a bounded number at a time. Skipped ones are identified only."""
-    one = partial(_decode, side=side, skipped_keys=skipped_keys)
-    threads = min(torch.get_num_threads(), _MOST_THREADS)
-    with ThreadPoolExecutor(threads) as pool, progress.bar(label, photos.expected) as advance:
+
+    def one(photo: Photo) -> Decoded:
+        try:
+            key, content = decode.identify(photo.source)
+            if key in skipped_keys:
+                return Decoded(photo, key)
+            return Decoded(photo, key, decode.to_pixels(content, side, preprocessing))
+        except SrilError as error:
+            cause = str(error).partition(":")[0]
+            return Decoded(photo, problem=f"{photo.name} {error}", cause=cause)
+
+    with decoding_pool() as pool, progress.bar(label, photos.expected) as advance:
         for chunk in chunks(photos.items, _CHUNK):
-            with decode.decoders():
-                decoded = list(pool.map(one, chunk))
-            yield decoded
+            yield list(pool.map(one, chunk))
             advance(len(chunk))
-
-
-def _decode(photo: Photo, side: int, skipped_keys: Container[bytes]) -> Decoded:
-    try:
-        key, content = decode.identify(photo.source)
-        return Decoded(photo, key, None if key in skipped_keys else decode.to_pixels(content, side))
-    except SrilError as error:
-        return Decoded(photo, problem=f"{photo.name} {error}")
 
 
 @dataclass(frozen=True)
@@ -65,63 +78,59 @@ class Loaded:
     problems: tuple[str, ...] = ()
 
 
-def load_all(photos: Photos, side: int) -> Loaded:
+def load_all(photos: Photos, side: int, preprocessing: Preprocessing | None = None) -> Loaded:
     """Every photo in the order given, repeats included, as a benchmark needs."""
-    spool, keys, names, problems = Spool(side), [], [], []
-    for chunk in decoded_chunks(photos, side, "Reading photos"):
-        for photo, key, pixels, problem in chunk:
+    spool, keys, names, problems = Spool(side), [], [], Problems()
+    for chunk in decoded_chunks(photos, side, "Reading photos", (), preprocessing):
+        for photo, key, pixels, problem, cause in chunk:
             if pixels is None:
-                problems.append(problem)
+                problems.add(str(problem), cause)
             else:
                 spool.append(pixels)
                 keys.append(key)
                 names.append(photo.label)
-    if problems:
-        others = f" (and {count(len(problems) - 1, 'other')})" if problems[1:] else ""
-        raise SrilError(f"{problems[0]}{others}; mend or remove it")
+    if problems.messages:
+        raise problems.error("mend or remove each")
     return _assemble(spool, side, list(range(len(keys))), keys, names)
 
 
-def load_new(photos: Photos, side: int, taught: Mapping[bytes, str], skip_bad: bool) -> Loaded:
+def load_new(
+    photos: Photos,
+    side: int,
+    taught: Mapping[bytes, str],
+    skip_bad: bool,
+    preprocessing: Preprocessing,
+) -> Loaded:
     """The photos that are not yet `taught`, once each, in an order that ignores file names."""
     spool, repeats = Spool(side), 0
     first_seen: dict[bytes, tuple[int, str, str]] = {}
     disputed: set[bytes] = set()
-    problems: list[str] = []
-    for chunk in decoded_chunks(photos, side, "Reading photos", taught):
-        for (_, name, label), key, pixels, problem in chunk:
+    problems = Problems()
+    for chunk in decoded_chunks(photos, side, "Reading photos", taught, preprocessing):
+        for (_, name, label), key, pixels, problem, cause in chunk:
             if problem:
-                problems.append(problem)
+                problems.add(problem, cause)
             elif taught.get(key, label) != label:
-                problems.append(
+                problems.add(
                     f"{name} is labelled {label!r} but was taught as {taught[key]!r}; "
-                    "forget that photo first to relabel it"
+                    "forget that photo first to relabel it",
+                    "relabelled",
                 )
             elif key in first_seen and first_seen[key][2] != label:
                 _, twin, twin_label = first_seen[key]
                 disputed.add(key)
-                problems.append(f"{name} ({label!r}) is the same photo as {twin} ({twin_label!r})")
+                message = f"{name} ({label!r}) is the same photo as {twin} ({twin_label!r})"
+                problems.add(message, "two labels")
             elif pixels is None or key in first_seen:
                 repeats += 1
             else:
                 first_seen[key] = (len(first_seen), name, label)
                 spool.append(pixels)
-    report_problems(problems, skip_bad)
+    problems.report(skip_bad)
     keys = sorted(first_seen.keys() - disputed)
     rows, names = [first_seen[key][0] for key in keys], [first_seen[key][2] for key in keys]
     loaded = _assemble(spool, side, rows, keys, names)
-    return Loaded(loaded.images, loaded.class_names, repeats, tuple(problems))
-
-
-def report_problems(problems: list[str], skip_bad: bool) -> None:
-    if problems and not skip_bad:
-        raise SrilError(
-            f"{count(len(problems), 'photo')} cannot be used; mend or remove each, "
-            "or pass --skip-bad (skip_bad=True)",
-            details=problems,
-        )
-    for problem in problems:
-        progress.warn(f"skipped: {problem}")
+    return Loaded(loaded.images, loaded.class_names, repeats, tuple(problems.messages))
 
 
 def _assemble(

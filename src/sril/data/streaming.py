@@ -2,20 +2,17 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from PIL import Image
 
 from sril.data import decode
-from sril.data.images import ImageSet, key_of, random_box, stack_keys
+from sril.data.content import read_encoded
+from sril.data.images import ImageSet, key_of, stack_keys
+from sril.data.loading import decoding_pool
+from sril.data.preprocessing import Preprocessing
 from sril.errors import SrilError
-
-_CENTRE_SHARE = 224 / 256
-_MOST_THREADS = 32
 
 
 class PhotoFiles:
@@ -44,20 +41,13 @@ class PhotoFiles:
         def fill(at: int) -> None:
             images[at] = self._read(self._paths[rows[at]], None if noise is None else noise[at])
 
-        threads = min(torch.get_num_threads(), _MOST_THREADS)
-        with decode.decoders(), ThreadPoolExecutor(threads) as pool:
+        with decoding_pool() as pool:
             list(pool.map(fill, range(len(rows))))
         return images
 
     def _read(self, path: Any, noise: np.ndarray | None) -> np.ndarray:
         try:
-            image = decode.opened(Path(path) if isinstance(path, str) else path, 2 * self._side)
+            file = read_encoded(Path(path) if isinstance(path, str) else path)
+            return decode.to_pixels(file, self._side, Preprocessing(framing="centre-crop"), noise)
         except SrilError as error:
             raise SrilError(f"{path} {error}; mend it, and the same command resumes") from None
-        width, height = image.size
-        if noise is None:
-            half = _CENTRE_SHARE * min(width, height) / 2
-            box = (width / 2 - half, height / 2 - half, width / 2 + half, height / 2 + half)
-        else:
-            box = random_box(width, height, noise)
-        return np.asarray(image.resize((self._side,) * 2, Image.Resampling.BILINEAR, box))

@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 
 from sril import progress
-from sril.data.loading import report_problems
 from sril.data.names import require_distinct
+from sril.data.problems import Problems
 from sril.data.sources import Photos
 from sril.errors import SrilError, count
 from sril.learner.calibration import calibration_error
@@ -73,11 +73,11 @@ def evaluate(
     if report:
         require_page_path(report)
     classes = set(predictor.classes)
-    outcomes, problems, taught_photos = [], [], 0
+    outcomes, problems, taught_photos = [], Problems(), 0
     examples: dict[tuple[str, Any], list[tuple[str, bytes]]] = defaultdict(list)
-    for (photo, key, pixels, problem), guess in predictor.with_photos(photos, top=1):
+    for (photo, key, pixels, problem, cause), guess in predictor.with_photos(photos, top=1):
         if pixels is None:
-            problems.append(str(problem))
+            problems.add(str(problem), cause)
             continue
         outcomes.append(
             _Outcome(photo.label, guess.label, guess.score, guess.unknown, guess.familiarity)
@@ -87,9 +87,9 @@ def evaluate(
             shown = examples[photo.label, guess.label]
             if len(shown) < (1 if guess.label == photo.label else _PHOTOS_PER_CONFUSION):
                 shown.append((Path(photo.name).name, _thumbnail(pixels)))
-    report_problems(problems, skip_bad)
+    problems.report(skip_bad)
     require_distinct([*predictor.classes, *(outcome.label for outcome in outcomes)])
-    evaluation = _summarise(outcomes, classes, taught_photos, problems)
+    evaluation = _summarise(outcomes, classes, taught_photos, problems.messages)
     if taught_photos:
         progress.warn(f"the model learned from {count(taught_photos, 'photo')} of these")
     if report:

@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from sril.data.preprocessing import CENTRE_SHARE
 from sril.errors import SrilError, first_line
-from sril.files import replacing
+from sril.files import remove_abandoned, write_bytes
 from sril.learner.model import View
 from sril.learner.prediction import Decision
 from sril.learner.state import Record
@@ -19,6 +20,8 @@ from sril.networks.backbone import as_images
 from sril.training.randomness import generator
 from sril.version import __version__
 
+# The input is named for what it must hold, so that a script written for the other framing fails.
+INPUT_FOR = {"stretch": "pixels", "centre-crop": "centre_crop"}
 OUTPUTS = ["probabilities", "unknown", "familiarity"]
 _TOLERANCE = 2e-3
 _LARGEST_FILE_BYTES = 2**31 - 2**24
@@ -42,12 +45,15 @@ def export_onnx(view: View, record: Record, path: Path) -> None:
     shipped = deepcopy(_Shipped(view)).eval().requires_grad_(False)
     if sum(tensor.nbytes for tensor in shipped.state_dict().values()) > _LARGEST_FILE_BYTES:
         raise SrilError("this model is past the 2 GiB that one ONNX file can hold")
-    program = _trace(shipped, _probe(2, record.backbone.image_size))
+    side, preprocessing = record.backbone.image_size, record.preprocessing
+    program = _trace(shipped, INPUT_FOR[preprocessing.framing], _probe(2, side))
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with the paths of this computer.
     program.model.metadata_props.update(
         classes=json.dumps(view.classes),
-        image_size=str(record.backbone.image_size),
+        image_size=str(side),
+        colours=json.dumps(preprocessing.colours),
+        centre_share=json.dumps(CENTRE_SHARE if preprocessing.framing == "centre-crop" else None),
         mean=json.dumps(record.backbone.mean),
         std=json.dumps(record.backbone.std),
         unknown_below=json.dumps(view.calibration.unknown_below),
@@ -55,13 +61,14 @@ def export_onnx(view: View, record: Record, path: Path) -> None:
         method=record.method,
         sril_version=__version__,
     )
+    content = program.model_proto.SerializeToString()
+    _require_agreement(content, shipped, _probe(5, side))
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as partial:
-        partial.write_bytes(program.model_proto.SerializeToString())
-        _require_agreement(partial, shipped, _probe(5, record.backbone.image_size))
+    remove_abandoned(path)
+    write_bytes(path, content)
 
 
-def _trace(shipped: nn.Module, example: Tensor) -> "torch.onnx.ONNXProgram":
+def _trace(shipped: nn.Module, input_name: str, example: Tensor) -> "torch.onnx.ONNXProgram":
     # The exporter's warnings are about its own internals.
     levels = {log: log.level for log in map(logging.getLogger, ("torch.onnx", "onnxscript"))}
     for log in levels:
@@ -71,7 +78,7 @@ def _trace(shipped: nn.Module, example: Tensor) -> "torch.onnx.ONNXProgram":
             program = torch.onnx.export(
                 shipped,
                 (example,),
-                input_names=["pixels"],
+                input_names=[input_name],
                 output_names=OUTPUTS,
                 dynamic_shapes=({0: "batch"},),
                 verbose=False,
@@ -93,11 +100,11 @@ def _probe(images: int, side: int) -> Tensor:
     return smooth.permute(0, 2, 3, 1).to(torch.uint8).contiguous()
 
 
-def _require_agreement(file: Path, shipped: nn.Module, pixels: Tensor) -> None:
+def _require_agreement(content: bytes, shipped: nn.Module, pixels: Tensor) -> None:
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(str(file), providers=["CPUExecutionProvider"])
-    theirs = session.run(OUTPUTS, {"pixels": pixels.numpy()})
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    theirs = session.run(OUTPUTS, {session.get_inputs()[0].name: pixels.numpy()})
     for name, expected, found in zip(OUTPUTS, shipped(pixels), theirs, strict=True):
         # `unknown` is `familiarity` against a constant, and could flip right at the threshold.
         if name != "unknown" and not expected.allclose(torch.tensor(found), _TOLERANCE, _TOLERANCE):

@@ -93,8 +93,8 @@ class Learner:
         model = self._model
         index = model.find_task(task, may_be_new=True)
         found = sources.labelled(photos, labels, "train", set(self.classes))
-        side = model.record.backbone.image_size
-        loaded = load_new(found, side, model.class_of_each_photo(index), skip_bad)
+        side, preprocessing = model.record.backbone.image_size, model.record.preprocessing
+        loaded = load_new(found, side, model.class_of_each_photo(index), skip_bad, preprocessing)
         verdict = Verdict()
         if len(loaded.images):
             with self._update():
@@ -259,7 +259,7 @@ class Learner:
     def _keys_of(self, photos: Any, taught: dict[bytes, str]) -> set[bytes]:
         keys = set()
         for chunk in decoded_chunks(sources.unlabelled(photos), 1, "Reading photos", taught):
-            for photo, key, _, problem in chunk:
+            for photo, key, _, problem, _ in chunk:
                 if key not in taught:
                     advice = "was never taught to this model; give the very file that was"
                     raise SrilError(problem or f"{photo.name} {advice}")

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from sril.data.images import KEY_BYTES, ImageSet, split_keys, surviving
 from sril.data.names import require_distinct
+from sril.data.preprocessing import Preprocessing
 from sril.errors import SrilError
 from sril.learner import descriptors
 from sril.learner.calibration import Calibration, calibrate
@@ -50,6 +51,7 @@ class View(NamedTuple):
     classifiers: dict[str, Classifier]
     """The first is the one that predicts."""
     image_size: int
+    preprocessing: Preprocessing
     descriptor: str | None
 
 
@@ -64,11 +66,18 @@ class Model(nn.Module):
         self.taught = _Taught()
 
     @classmethod
-    def new(cls, method: str, settings: MethodSettings, seed: int) -> "Model":
+    def new(
+        cls,
+        method: str,
+        settings: MethodSettings,
+        seed: int,
+        preprocessing: Preprocessing | None = None,
+    ) -> "Model":
         with seeded(seed, "network"):
             backbone = new_backbone(settings.backbone, settings.weights, settings.image_size)
             values = {"method": method, "settings": settings.model_dump(mode="json"), "seed": seed}
-            record = Record.parse({**values, "backbone": backbone.spec})
+            inputs = {"backbone": backbone.spec, "preprocessing": preprocessing or Preprocessing()}
+            record = Record.parse({**values, **inputs})
             return cls(record, backbone)
 
     @classmethod
@@ -114,6 +123,7 @@ class Model(nn.Module):
             self._calibration(task),
             *self.method.for_task(task),
             self.record.backbone.image_size,
+            self.record.preprocessing,
             None if task is None else self.record.known_tasks[task].descriptor,
         )
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,7 +60,7 @@ class Decision(nn.Module):
 class Predictor:
     def __init__(self, view: View, execution: Execution) -> None:
         self.classes = view.classes
-        self._side = view.image_size
+        self._side, self._preprocessing = view.image_size, view.preprocessing
         self._embedder = Embedder(view.encoder, execution)
         self._decision = Decision(view)
 
@@ -69,10 +68,10 @@ class Predictor:
         return (prediction for _, prediction in self.with_photos(photos, top))
 
     def with_photos(self, photos: Photos, top: int) -> Iterator[tuple[Decoded, Prediction]]:
-        for chunk in decoded_chunks(photos, self._side, "Predicting"):
+        for chunk in decoded_chunks(photos, self._side, "Predicting", (), self._preprocessing):
             results = self._results([d.pixels for d in chunk if d.pixels is not None], top)
             for decoded in chunk:
-                path = decoded.photo.name if isinstance(decoded.photo.source, Path) else None
+                path = decoded.photo.name if hasattr(decoded.photo.source, "read_bytes") else None
                 if decoded.problem:
                     yield decoded, Prediction(path, error=decoded.problem)
                 else:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from sril.data.preprocessing import Preprocessing
 from sril.learner.calibration import Calibration
 from sril.networks.backbone import BackboneSpec
 from sril.settings import Settings
@@ -18,6 +19,7 @@ class Record(Settings):
     method: str
     settings: dict[str, Any]
     backbone: BackboneSpec
+    preprocessing: Preprocessing = Preprocessing(colours="as-stored")
     seed: int
     classes: tuple[str, ...] = ()
     """By label. With task identity, a name appears once for each task that has it."""

@@ -1,6 +1,7 @@
 """Any timm model as a backbone."""
 
 import json
+import re
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,10 @@ from torch import Tensor, nn
 
 from sril.errors import SrilError, first_line, unknown
 from sril.networks.backbone import Backbone, BackboneSpec, Features, evenly_spaced
+from sril.networks.weight_files import backbone_tensors
 
 _DEFAULT_SIZE = 224
+_VIT_SIZES = {"t": "tiny", "s": "small", "b": "base", "l": "large", "h": "huge", "g": "giant"}
 
 
 class TimmBackbone(Backbone):
@@ -72,18 +75,18 @@ def pretrained_model(
     name, file = _name_and_file(name, weights)
     architecture = name.partition(".")[0]
     if architecture not in timm.list_models():
-        raise unknown("backbone", name, timm.list_models())
+        raise unknown("backbone", name, timm.list_models(), _named_in_other_words(name))
     try:
         config: Any = timm.get_pretrained_cfg(name)
     except RuntimeError:
         raise unknown("backbone", name, timm.list_pretrained(f"{architecture}.*")) from None
     size = image_size or min(config.input_size[-1], _DEFAULT_SIZE)
     try:
-        overlay = _strictly_from(file, config.classifier) if file else None
+        overlay = _strictly_from(file, name, size, config.classifier) if file else None
         model = _create(name, size, pretrained=True, pretrained_cfg_overlay=overlay)
     except Exception as error:  # The hub client, the file readers and timm each raise their own.
         source = f"from {file}" if file else "from the model hub (offline, give --weights FILE)"
-        raise SrilError(f"cannot load {name} {source}: {first_line(error)[:200]}") from None
+        raise SrilError(f"cannot load {name} {source}: {first_line(error)}") from None
     model.pretrained_cfg.pop("state_dict", None)  # A second copy of the weights.
     spec = BackboneSpec(
         architecture=architecture, image_size=size, mean=config.mean, std=config.std
@@ -91,14 +94,31 @@ def pretrained_model(
     return spec, model
 
 
-def _strictly_from(file: Path, heads: str | tuple[str, ...] | None) -> dict[str, Any]:
+def _strictly_from(
+    file: Path, name: str, size: int, heads: str | tuple[str, ...] | None
+) -> dict[str, Any]:
     """Left to drop the head itself, timm would load any file at all and keep random weights."""
     head_prefixes = tuple(
         f"{head}." for head in ([heads] if isinstance(heads, str) else heads or ())
     )
-    state = timm.models.load_state_dict(str(file), weights_only=True)
-    body = {name: value for name, value in state.items() if not name.startswith(head_prefixes)}
+    with torch.device("meta"):
+        expected = _create(name, size, pretrained=False).state_dict().keys()
+    state = backbone_tensors(file, expected)
+    body = {key: value for key, value in state.items() if not key.startswith(head_prefixes)}
     return {"state_dict": body, "num_classes": 0, "label_offset": 0, "custom_load": False}
+
+
+def _named_in_other_words(name: str) -> list[str]:
+    """timm's plainest architectures that hold every word of another hub's name for one."""
+    name = name.casefold().rpartition("/")[2]
+    name = re.sub(r"vit[-_]?([tsblhg])(?![a-z])", lambda vit: f"vit_{_VIT_SIZES[vit[1]]}", name)
+
+    def words(text: str) -> set[str]:
+        return set(re.findall(r"[a-z]+|\d+", text))
+
+    wanted = words(name)
+    found = [known for known in timm.list_models() if wanted and wanted <= words(known)]
+    return sorted(found, key=len)[:3]
 
 
 def _name_and_file(name: str, weights: str | None) -> tuple[str, Path | None]:
