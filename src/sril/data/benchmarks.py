@@ -11,12 +11,11 @@ import numpy as np
 from PIL import Image
 
 from sril.data import cifar, imagenet
+from sril.data.archives import is_zip
 from sril.data.decode import to_pixels
-from sril.data.folders import Split, class_root, labelled_photos
 from sril.data.images import ImageSet, rows_by_class
 from sril.data.loading import load_all
-from sril.data.names import class_name
-from sril.data.sources import labelled
+from sril.data.sources import Photos, labelled
 from sril.data.streaming import PhotoFiles
 from sril.errors import SrilError
 
@@ -57,7 +56,7 @@ def load_benchmark(
             raise SrilError("this recipe needs --data: ImageNet's folder, with train/ and val/")
         return _streamed(*imagenet.find_files(name, location), side)
     official = cifar.find_official(location) if location else cifar.download()
-    if official:
+    if official and not is_zip(official):
         train, test, names = cifar.read_official(official)
         benchmark = Benchmark(_resized(*train, side), _resized(*test, side), names)
     else:
@@ -100,17 +99,18 @@ def _digits(side: int) -> Benchmark:
 
 
 def _folders(location: Path, side: int, stream: bool) -> Benchmark:
-    if not location.is_dir() or class_root(location, "train") == class_root(location, "test"):
+    train_photos = labelled(location, None, "train", ())
+    if train_photos.split is None:
         raise SrilError(
-            f"{location} is neither the official data set nor train/ and test/ class folders"
+            f"{location} is neither the official data set nor photos in a training and a test "
+            "split, such as train/ and test/ class folders"
         )
+    classes = {photo.label for photo in train_photos.items}
+    test_photos = labelled(location, None, "test", classes)
+    _require_same_classes(location, classes, (photo.label for photo in test_photos.items))
     if stream:
-        files = _by_class(location, "train"), _by_class(location, "test")
-        _require_same_classes(location, *files)
-        return _streamed(*files, side)
-    train = load_all(labelled(location, None, "train", ()), side)
-    test = load_all(labelled(location, None, "test", ()), side)
-    _require_same_classes(location, train.class_names, test.class_names)
+        return _streamed(_by_class(train_photos), _by_class(test_photos), side)
+    train, test = load_all(train_photos, side), load_all(test_photos, side)
     return Benchmark(train.images, test.images, train.class_names)
 
 
@@ -119,10 +119,10 @@ def _require_same_classes(location: Path, train: Iterable[str], test: Iterable[s
         raise SrilError(f"{location}: class {lopsided[0]!r} is in only one of train and test")
 
 
-def _by_class(location: Path, split: Split) -> imagenet.Files:
+def _by_class(photos: Photos) -> imagenet.Files:
     files = defaultdict(list)
-    for path, folder in labelled_photos(location, split):
-        files[class_name(folder)].append(path)
+    for photo in photos.items:
+        files[photo.label].append(photo.source)
     return files
 
 

@@ -5,13 +5,13 @@ import json
 import tarfile
 from pathlib import Path
 
-from sril.data.folders import photos_under
-from sril.errors import SrilError, first_line
+from sril.data.folders import Place, photos_under, stem_of
+from sril.errors import SrilError, count, first_line
 
 CLASSES = {"imagenet100": 100, "imagenet100-lucir": 100, "imagenet1000": 1000}
 ORDER_SEED = 1993
 _DEVKIT = "ILSVRC2012_devkit_t12"
-Files = dict[str, list[Path]]
+Files = dict[str, list[Place]]
 
 
 def listed_classes(name: str) -> list[str]:
@@ -25,10 +25,13 @@ def find_files(name: str, location: Path) -> tuple[Files, Files]:
     root = next((place for place in places if (place / "train").is_dir()), location)
     held_out = next((root / split for split in ("val", "test") if (root / split).is_dir()), None)
     if held_out is None or not (root / "train").is_dir():
+        _refuse_packed_classes(root, [])
+        _refuse_packed_classes(root / "train", [each.name for each in root.glob("train/*/")])
         raise SrilError(f"{location} has no train/ and val/; unpack ImageNet's archives there")
     present = sorted(folder.name for folder in (root / "train").glob("[!._]*") if folder.is_dir())
     wanted = present if len(present) == CLASSES[name] else listed_classes(name)
     if not wanted or not set(wanted) <= set(present):
+        _refuse_packed_classes(root / "train", present)
         raise SrilError(
             f"{root / 'train'} has {len(present)} class folders, without all of {name}'s; "
             "for other images add --set data=folders --set stream=true"
@@ -42,6 +45,15 @@ def find_files(name: str, location: Path) -> tuple[Files, Files]:
     return train, val
 
 
+def _refuse_packed_classes(folder: Path, unpacked: list[str]) -> None:
+    """The official training archive unpacks to one more archive for each class."""
+    if packed := sorted({file.stem for file in folder.glob("n[0-9]*.tar")} - set(unpacked)):
+        raise SrilError(
+            f"{folder} holds {count(len(packed), 'class')} still packed; unpack each into a folder "
+            f"of its name in train/, such as {packed[0]}.tar into train/{packed[0]}/"
+        )
+
+
 def _in_class_folders(split: Path, wanted: list[str]) -> Files:
     return {wnid: photos_under(split / wnid) if (split / wnid).is_dir() else [] for wnid in wanted}
 
@@ -50,9 +62,9 @@ def _flat(split: Path, wanted: list[str]) -> Files:
     labels = _validation_labels(split.parent)
     files: Files = {wnid: [] for wnid in wanted}
     for path in photos_under(split):
-        if path.stem not in labels:
+        if stem_of(path.name) not in labels:
             raise SrilError(f"{path} is not in ImageNet's list of validation labels")
-        files.get(labels[path.stem], []).append(path)
+        files.get(labels[stem_of(path.name)], []).append(path)
     return files
 
 

@@ -20,12 +20,16 @@ def class_name(label: Any, kind: str = "class name") -> str:
         label = int(label)  # type: ignore[call-overload]
     if not isinstance(label, str | int):
         raise SrilError(f"a label must be text or a whole number, not {label!r:.60}")
-    name = " ".join(unicodedata.normalize("NFC", str(label)).translate(_INVISIBLE).split())
+    name = tidy_name(str(label))
     if not 0 < len(name) <= LONGEST_NAME:
         raise SrilError(f"a {kind} needs 1 to {LONGEST_NAME} characters, not {len(name)}")
     if any(unicodedata.category(character) == "Cs" for character in name):
         raise SrilError(f"the {kind} {name!a} is not valid Unicode; rename it")
     return name
+
+
+def tidy_name(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
 
 
 def require_distinct(names: Iterable[str]) -> None:
