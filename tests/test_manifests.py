@@ -90,6 +90,7 @@ def test_a_set_may_be_something_else_and_a_test_split_may_have_no_labels():
         ("a.jpg,007\nb.jpg,7", "007 and 7"),
         ("file,cat,dog\na.jpg,1,0\nb.jpg,1,1", r"line 3: several classes \(cat, dog\)"),
         ('image,choice\na.jpg,"{""choices"":[""cat"",""dog""]}"', "several classes"),
+        ("file,cat,dog\na.jpg,1,0\nb.jpg,#N/A,1", "line 3: .* 0 or 1, not '#N/A'"),
         ("", "lists no photos"),
     ],
 )

@@ -69,8 +69,11 @@ class Table:
         )
 
     def is_one_hot(self, column: int) -> bool:
-        cells = self._values(column) - {""}
-        return column < len(self.header) and all(flag(cell) is not None for cell in cells)
+        """Mostly 0 and 1, so that a stray value is refused with its line."""
+        cells = [cell for row in self.records[:ROWS_TO_SAMPLE] if (cell := row.cell(column))]
+        flags = sum(flag(cell) is not None for cell in cells)
+        is_a_measure = any(cell.isdecimal() and flag(cell) is None for cell in cells)
+        return column < len(self.header) and 2 * flags >= len(cells) and not is_a_measure
 
     def by_split(self) -> dict[str, list[Row]]:
         """The records under the word for their split, such as "val". Empty if there is no split."""
@@ -86,7 +89,7 @@ class Table:
                 splits.setdefault(parsed.word, []).append(row)
             else:
                 wanted = "true or false" if flagged else "train, val or test"
-                raise self.error(row, f"the split must be {wanted}")
+                raise self.error(row, f"the split must be {wanted}, not {row.cell(column)!r:.60}")
         return splits
 
     @cached_property

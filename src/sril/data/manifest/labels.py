@@ -48,7 +48,10 @@ def labelled_rows(
 
 
 def _from_one_hot(table: Table, row: Row, columns: list[int]) -> str | None:
-    names = [table.header[column] for column in columns if flag(row.cell(column))]
+    cells = {column: cell for column in columns if (cell := row.cell(column)) not in ("", "0")}
+    if stray := [cell for cell in cells.values() if flag(cell) is None]:
+        raise table.error(row, f"a class's column must hold 0 or 1, not {stray[0]!r:.60}")
+    names = [table.header[column] for column, cell in cells.items() if flag(cell)]
     if len(names) > 1:
         raise table.error(row, f"several classes ({listing(names)}); a photo can have only one")
     is_roboflows_blank = names == ["Unlabeled"]
