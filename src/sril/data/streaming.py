@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,27 +10,31 @@ import numpy as np
 
 from sril.data import decode
 from sril.data.content import read_encoded
+from sril.data.file_keys import keys_of_files
 from sril.data.images import ImageSet, key_of, stack_keys
 from sril.data.loading import decoding_pool
-from sril.data.preprocessing import Preprocessing
+from sril.data.preprocessing import Colours, Preprocessing
 from sril.errors import SrilError
 
 
 class PhotoFiles:
-    def __init__(self, paths: Sequence[Any], side: int) -> None:
-        self._paths, self._side = paths, side
+    """`files` are paths, or members of an archive."""
+
+    def __init__(self, files: Sequence[Any], side: int, colours: Colours) -> None:
+        # A million paths take far less memory as text.
+        self._files = [str(file) if isinstance(file, Path) else file for file in files]
+        self._side = side
+        self.preprocessing = Preprocessing(colours=colours, framing="centre-crop")
 
     @classmethod
-    def labelled(cls, by_class: Iterable[list[Any]], side: int) -> ImageSet:
-        """A photo's key is a hash of its name, since hashing the files would read them all."""
-        paths, labels, keys = list[Any](), list[int](), list[bytes]()
-        for label, files in enumerate(by_class):
-            # A million paths take far less memory as text. An archive's members stay as they are.
-            paths += [str(file) if isinstance(file, Path) else file for file in files]
-            labels += [label] * len(files)
-            keys += [key_of(os.fsencode(f"{label}/{file.name}")) for file in files]
-        rows = np.arange(len(paths))
-        return ImageSet(cls(paths, side), side, rows, np.array(labels, np.int64), stack_keys(keys))
+    def labelled(
+        cls, by_class: Iterable[list[Any]], side: int, colours: Colours = "srgb"
+    ) -> ImageSet:
+        classes = list(by_class)
+        files = [file for of_class in classes for file in of_class]
+        labels = np.arange(len(classes), dtype=np.int64).repeat([*map(len, classes)])
+        keys = keys_of_files(classes)
+        return ImageSet(cls(files, side, colours), side, np.arange(len(files)), labels, keys)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         return self.cropped(rows, None)
@@ -39,15 +44,28 @@ class PhotoFiles:
         images = np.empty((len(rows), self._side, self._side, 3), np.uint8)
 
         def fill(at: int) -> None:
-            images[at] = self._read(self._paths[rows[at]], None if noise is None else noise[at])
+            images[at] = self._read(self._files[rows[at]], None if noise is None else noise[at])
 
         with decoding_pool() as pool:
             list(pool.map(fill, range(len(rows))))
         return images
 
-    def _read(self, path: Any, noise: np.ndarray | None) -> np.ndarray:
+    def name(self, row: int) -> str:
+        file = self._files[row]
+        return file.rpartition(os.sep)[2] if isinstance(file, str) else file.name
+
+    def _read(self, file: Any, noise: np.ndarray | None) -> np.ndarray:
         try:
-            file = read_encoded(Path(path) if isinstance(path, str) else path)
-            return decode.to_pixels(file, self._side, Preprocessing(framing="centre-crop"), noise)
+            content = read_encoded(Path(file) if isinstance(file, str) else file)
+            return decode.to_pixels(content, self._side, self.preprocessing, noise)
         except SrilError as error:
-            raise SrilError(f"{path} {error}; mend it, and the same command resumes") from None
+            raise SrilError(f"{file} {error}; mend it, and the same command resumes") from None
+
+
+def keyed_by_name(images: ImageSet) -> ImageSet:
+    """Streamed photos with keys that outlast the mending of a file. Others are left as they are."""
+    if not isinstance(files := images.pixels, PhotoFiles):
+        return images
+    pairs = zip(images.labels.tolist(), images.rows.tolist(), strict=True)
+    keys = [key_of(os.fsencode(f"{label}/{files.name(row)}")) for label, row in pairs]
+    return replace(images, keys=stack_keys(keys))
