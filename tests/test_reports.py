@@ -71,7 +71,7 @@ def test_a_run_from_before_a_setting_existed_is_averaged_with_those_that_leave_i
     made_up("b", 64, order=1)
     made_up("c", 70, settings={"first_muon": 0.3})
     table = [(row["method"], row["average_accuracy"]) for row in sril.report("runs")]
-    assert table == [("sril", 62), ("sril (first_muon=0.3)", 70)]
+    assert table == [("sril (first_muon=0.0)", 62), ("sril (first_muon=0.3)", 70)]
 
 
 def test_a_shortened_run_is_marked_in_every_format(made_up, no_figures, command):

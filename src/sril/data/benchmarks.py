@@ -15,6 +15,7 @@ from sril.data.archives import is_zip
 from sril.data.decode import to_pixels
 from sril.data.images import ImageSet, rows_by_class
 from sril.data.loading import load_all
+from sril.data.preprocessing import Colours, Preprocessing
 from sril.data.sources import Photos, labelled
 from sril.data.streaming import PhotoFiles
 from sril.errors import SrilError
@@ -38,7 +39,11 @@ class Benchmark:
 
 
 def load_benchmark(
-    name: DataName, location: Path | None, side: int, stream: bool = False
+    name: DataName,
+    location: Path | None,
+    side: int,
+    stream: bool = False,
+    colours: Colours = "srgb",
 ) -> Benchmark:
     """`stream` leaves the photos of class folders on disk, as ImageNet's always are."""
     if name == "digits":
@@ -50,18 +55,18 @@ def load_benchmark(
     if name == "folders":
         if not location:
             raise SrilError("this recipe needs --data: a folder with train/ and test/ inside")
-        return _folders(location, side, stream)
+        return _folders(location, side, stream, colours)
     if name in imagenet.CLASSES:
         if not location:
             raise SrilError("this recipe needs --data: ImageNet's folder, with train/ and val/")
-        return _streamed(*imagenet.find_files(name, location), side)
+        return _streamed(*imagenet.find_files(name, location), side, colours)
     official = cifar.find_official(location) if location else cifar.download()
     if official and not is_zip(official):
         train, test, names = cifar.read_official(official)
         benchmark = Benchmark(_resized(*train, side), _resized(*test, side), names)
     else:
         assert location
-        benchmark = _folders(location, side, stream)
+        benchmark = _folders(location, side, stream, colours)
     if (found := len(benchmark.class_names)) != cifar.CLASSES:
         raise SrilError(
             f"{location} has {found} classes, but CIFAR-100 has {cifar.CLASSES}; "
@@ -98,7 +103,7 @@ def _digits(side: int) -> Benchmark:
     return Benchmark(*_split(images, _DIGITS_TEST_SHARE), [str(digit) for digit in range(10)])
 
 
-def _folders(location: Path, side: int, stream: bool) -> Benchmark:
+def _folders(location: Path, side: int, stream: bool, colours: Colours) -> Benchmark:
     train_photos = labelled(location, None, "train", ())
     if train_photos.split is None:
         raise SrilError(
@@ -109,8 +114,9 @@ def _folders(location: Path, side: int, stream: bool) -> Benchmark:
     test_photos = labelled(location, None, "test", classes)
     _require_same_classes(location, classes, (photo.label for photo in test_photos.items))
     if stream:
-        return _streamed(_by_class(train_photos), _by_class(test_photos), side)
-    train, test = load_all(train_photos, side), load_all(test_photos, side)
+        return _streamed(_by_class(train_photos), _by_class(test_photos), side, colours)
+    whole = Preprocessing(colours=colours)
+    train, test = load_all(train_photos, side, whole), load_all(test_photos, side, whole)
     return Benchmark(train.images, test.images, train.class_names)
 
 
@@ -126,9 +132,14 @@ def _by_class(photos: Photos) -> imagenet.Files:
     return files
 
 
-def _streamed(train: imagenet.Files, test: imagenet.Files, side: int) -> Benchmark:
+def _streamed(
+    train: imagenet.Files, test: imagenet.Files, side: int, colours: Colours
+) -> Benchmark:
     names = sorted(train)
-    sets = (PhotoFiles.labelled((files[name] for name in names), side) for files in (train, test))
+    sets = (
+        PhotoFiles.labelled((files[name] for name in names), side, colours)
+        for files in (train, test)
+    )
     return Benchmark(next(sets), next(sets), names)
 
 

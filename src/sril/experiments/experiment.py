@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ from sril.errors import SrilError
 from sril.experiments.recipe import Protocol, Recipe, load_recipe
 from sril.methods.base import MethodSettings
 from sril.methods.registry import MethodChoice, source_mark
+from sril.networks.catalogue import is_pretrained, new_backbone
 from sril.settings import Settings
 from sril.training.execution import Precision
+from sril.training.randomness import seeded
 
 
 class HowToRun(Settings):
@@ -66,13 +69,24 @@ class Experiment:
         if not 0 <= self.order < orders:
             raise SrilError(f"the class order must be from 0 to {orders - 1}, not {self.order}")
 
+    def initial_weights(self) -> str | None:
+        """A hash of the pretrained weights, whatever file or hub they come from."""
+        chosen = self.settings
+        if not is_pretrained(chosen.backbone):
+            return None
+        with seeded():
+            tensors = new_backbone(chosen.backbone, chosen.weights, chosen.image_size).state_dict()
+        # Position embeddings are resized as they load, and machines round that differently.
+        kept = (tensor for name, tensor in tensors.items() if "pos" not in name)
+        return key_of(b"".join(sorted(key_of(t.numpy().tobytes()) for t in kept))).hex()[:12]
+
     @property
     def header(self) -> dict[str, Any]:
         return {"method": self.method, "order": self.order, "seed": self.seed, **self._code}
 
     @property
     def identity(self) -> dict[str, Any]:
-        """Two runs with the same identity, on the same images, are one run."""
+        """Two runs with the same identity, on the same images and weights, are one run."""
         rounding = self.how.model_dump(include={"precision", "compile"})
         return self.header | self.protocol.model_dump() | self.settings.model_dump() | rounding
 
@@ -81,7 +95,7 @@ class Experiment:
         mark = changes_mark(self.changes | self._code)
         return f"{self.name}-{self.method}-order{self.order}-seed{self.seed}{mark}"
 
-    @property
+    @cached_property
     def _code(self) -> dict[str, str]:
         """An edited method must not be handed the results of its earlier self."""
         return {"method_code": mark} if (mark := source_mark(self.method)) else {}

@@ -22,7 +22,7 @@ _LONGEST_DESCRIPTOR = 48
 def summary_table(results: dict[str, Any]) -> list[list[str]]:
     """A heading row, then a row for each classifier."""
     published = results["published"]
-    metrics = _METRICS_BY_TASK if results.get("task_identity") else METRICS
+    metrics = _METRICS_BY_TASK if results["task_identity"] else METRICS
     rows = [["Classifier", *metrics.values()]]
     for name in results["average_accuracy"]:
         rows.append([name, *(f"{results[metric][name]:.2f}" for metric in metrics)])
@@ -65,14 +65,14 @@ def write_report(path: Path, results: dict[str, Any]) -> None:
 def progress_axis(results: dict[str, Any]) -> tuple[Sequence[int], str]:
     """Where each task stands on an accuracy curve, and that axis's label."""
     classes = results["classes_after_task"]
-    if results.get("task_identity") or len(set(classes)) < len(classes):
+    if results["task_identity"] or len(set(classes)) < len(classes):
         return range(1, len(classes) + 1), "Tasks learned"
     return classes, "Classes learned"
 
 
 def _published_averages(results: dict[str, Any]) -> dict[str, float]:
     """They are for prediction without task identity."""
-    published = None if results.get("task_identity") else results["published"]
+    published = None if results["task_identity"] else results["published"]
     return published["average_accuracy"] if published else {}
 
 

@@ -17,6 +17,7 @@ def results_of(
     tasks: Tasks,
     logged: list[dict[str, Any]],
     execution: Execution,
+    initial_weights: str | None,
 ) -> dict[str, Any]:
     protocol, chosen = experiment.protocol, experiment.settings
     return {
@@ -38,6 +39,7 @@ def results_of(
         "class_order": tasks.order,
         "class_names": tasks.names,
         "images": tasks.images,
+        "initial_weights": initial_weights,
         "protocol": protocol.model_dump(),
         "settings": chosen.model_dump(),
         "execution": execution.model_dump(),

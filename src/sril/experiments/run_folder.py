@@ -8,12 +8,19 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from sril import progress
 from sril.errors import SrilError
+from sril.experiments.run_migration import (
+    FORMAT_VERSION,
+    current_log,
+    current_results,
+    identity_as_recorded,
+)
+from sril.experiments.tasks import Tasks
 from sril.files import PARTIAL_SUFFIX, write_json
 from sril.training import ranks
 
 _FORMAT = "sril-run"
-_FORMAT_VERSION = 1
 _NEEDED_IN_RESULTS = {"method", "protocol", "settings", "class_names", "average_accuracy"}
 _LOCK = ".sril-lock"
 
@@ -56,9 +63,30 @@ class RunFolder:
                 (self.path / name).parent.mkdir(exist_ok=True)
                 (self.path / name).write_bytes(content)
 
-    def require_data(self, fingerprint: str) -> None:
-        if self.log.setdefault("data", fingerprint) != fingerprint:
-            raise SrilError(f"{self.path} holds a run on other images; choose another --out")
+    def require_inputs(self, tasks: Tasks, initial_weights: str | None, learned: int) -> None:
+        """Refuse other images or weights. Photos of a task after those `learned` may be mended."""
+        if self.log.setdefault("data", tasks.fingerprint) != tasks.fingerprint:
+            raise self._taken("on other images")
+        if "unrecorded" in self.log:
+            if unknown := " or ".join(self.log["unrecorded"]):
+                progress.warn(
+                    f"the run in {self.path} did not record {unknown}; "
+                    "after any change there, choose another --out"
+                )
+            return
+        if self.log.setdefault("initial_weights", initial_weights) != initial_weights:
+            raise self._taken("from other pretrained weights")
+        now = {
+            "train": [task.train.fingerprint() for task in tasks.data],
+            "test": [task.test.fingerprint() for task in tasks.data],
+        }
+        then = self.log.get("content", now)
+        for split, used in (("train", learned), ("test", len(self.log["tasks"]))):
+            if now[split][:used] != then[split][:used]:
+                raise self._taken("on other images")
+        if now["train"][learned:][:1] != then["train"][learned:][:1]:
+            self.clear_checkpoints()
+        self.log["content"] = now
 
     def write_log(self) -> None:
         write_json(self._file, self.log)
@@ -78,23 +106,22 @@ class RunFolder:
                 self.checkpoints.rmdir()
 
     def read_results(self) -> dict[str, Any]:
-        return _read(self.results)
+        return _read_results(self.results)
 
     def _read_log(self) -> dict[str, Any]:
         if not self._file.exists():
             if self.path.is_file() or any(not e.name.startswith(".") for e in self.path.glob("*")):
                 raise SrilError(f"{self.path} is in use and holds no run; choose another --out")
-            marks = {"format": _FORMAT, "format_version": _FORMAT_VERSION}
-            return {**marks, "identity": self._identity, "tasks": []}
+            marks = {"format": _FORMAT, "format_version": FORMAT_VERSION}
+            return {**marks, "identity": self._identity, "colours": "srgb", "tasks": []}
         log = _read_run_log(self._file)
-        # A setting that a later release adds is absent here, and is no difference.
-        for key, value in self._identity.items():
-            if (earlier := log["identity"].get(key, value)) != value:
-                raise SrilError(
-                    f"{self.path} holds a run with {key} = {earlier!r}, not {value!r}; "
-                    "choose another --out"
-                )
+        for key, value in identity_as_recorded(self._identity, log).items():
+            if (earlier := log["identity"].get(key)) != value:
+                raise self._taken(f"with {key} = {earlier!r}, not {value!r}")
         return log
+
+    def _taken(self, difference: str) -> SrilError:
+        return SrilError(f"{self.path} holds a run {difference}; choose another --out")
 
 
 def holds_run(path: Path) -> bool:
@@ -106,9 +133,7 @@ def holds_run(path: Path) -> bool:
 def read_run(path: Path) -> dict[str, Any]:
     """A finished run's results, with its `analysis`."""
     _read_run_log(path / "run.json")
-    results, analysis = _read(path / "results.json"), path / "analysis.json"
-    if missing := _NEEDED_IN_RESULTS - results.keys():
-        raise SrilError(f"{path / 'results.json'} is damaged: it has no {min(missing)}")
+    results, analysis = _read_results(path / "results.json"), path / "analysis.json"
     return {**results, "analysis": _read(analysis) if analysis.exists() else {}}
 
 
@@ -116,9 +141,16 @@ def _read_run_log(file: Path) -> dict[str, Any]:
     log = _read(file)
     if log.get("format") != _FORMAT:
         raise SrilError(f"{file.parent} holds another program's run; name another folder")
-    if log["format_version"] > _FORMAT_VERSION:
+    if log["format_version"] > FORMAT_VERSION:
         raise SrilError(f"{file.parent} was written by a newer sril; upgrade sril")
-    return log
+    return current_log(log)
+
+
+def _read_results(file: Path) -> dict[str, Any]:
+    results = _read(file)
+    if missing := _NEEDED_IN_RESULTS - results.keys():
+        raise SrilError(f"{file} is damaged: it has no {min(missing)}")
+    return current_results(results)
 
 
 def _read(file: Path) -> dict[str, Any]:

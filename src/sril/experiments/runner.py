@@ -1,7 +1,7 @@
 """One experiment: a loop of learn, save and evaluate, which resumes wherever it was stopped."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,6 +11,7 @@ import torch
 
 from sril import progress
 from sril.data.benchmarks import load_benchmark
+from sril.data.preprocessing import Preprocessing
 from sril.errors import SrilError
 from sril.experiments.analysis import Drift
 from sril.experiments.boards import board, require_tensorboard
@@ -27,6 +28,7 @@ from sril.learner.model import Model
 from sril.methods.registry import MethodChoice
 from sril.methods.rehearsal import Rehearsal
 from sril.training import ranks
+from sril.training.checkpoints import seconds_checkpointed
 from sril.training.execution import Execution
 from sril.training.loop import Trainer
 
@@ -54,8 +56,10 @@ def run(
         require_tensorboard()
     if ranks.launched() and device in (None, "auto", "cuda") and torch.cuda.is_available():
         device = f"cuda:{os.environ['LOCAL_RANK']}"
-    requested = Execution.choose(device, how.precision, how.compile)
     path = Path(out or Path("runs", experiment.folder_name)).expanduser()
+    # A run that has begun goes on even where nothing can compile.
+    compile = None if (path / "run.json").exists() else how.compile
+    requested = Execution.choose(device, how.precision, compile)
     location = None if data is None else Path(data).expanduser()
     with ranks.joined(requested.place), ExitStack() as stack:
         if ranks.own():  # Only the leader's folder is kept, so the machines need share none.
@@ -78,23 +82,35 @@ def _run_in(
     if ranks.count() > 1:
         _require_divisible(model)
     side = model.record.backbone.image_size
-    benchmark = load_benchmark(protocol.data, data, side, protocol.stream)
-    tasks = Tasks.of(benchmark, protocol, experiment.order)
+    colours = folder.log["colours"]
+    benchmark = load_benchmark(protocol.data, data, side, protocol.stream, colours)
+    tasks = Tasks.of(benchmark, protocol, experiment.order, colours)
     chosen.require_room_for(tasks.ends[-1])
+    model.record = model.record.model_copy(update={"preprocessing": tasks.preprocessing})
+    initial_weights = experiment.initial_weights()
     with folder.claimed():
-        folder.require_data(tasks.fingerprint)
-        if not folder.results.exists():
+        if folder.results.exists():
+            folder.require_inputs(tasks, initial_weights, learned=len(tasks.data))
+            progress.note("This run had finished, so it was not run again.")
+            if "unrecorded" in folder.log and holds_model(folder.model):
+                _record_framing(folder, tasks)
+        else:
+            saved = read_model(folder.model)[0] if holds_model(folder.model) else None
+            folder.require_inputs(tasks, initial_weights, saved.record.tasks if saved else 0)
             steps = tasks.planned_steps(chosen)
-            execution = _remembered(folder, requested, device, sum(steps))
+            execution = _execution(folder, experiment, requested, device, sum(steps))
             shares = how.reuse_first_task and ranks.count() == 1
-            first_tasks = cache_folder("first-tasks") if shares else None
+            first_tasks = _first_tasks(tasks.preprocessing) if shares else None
             with board(folder.tensorboard if how.tensorboard else None) as plot:
                 trainer = Trainer(
                     execution, folder.checkpoints, first_tasks, keeps_curves=True, plot=plot
                 )
-                model = _learn_all(model, tasks, steps, folder, trainer)
+                model = _learn_all(model, saved, tasks, steps, folder, trainer)
             logged = folder.log["tasks"]
-            write_json(folder.results, results_of(experiment, model, tasks, logged, execution))
+            write_json(
+                folder.results,
+                results_of(experiment, model, tasks, logged, execution, initial_weights),
+            )
             folder.first_backbone.unlink(missing_ok=True)
         results = folder.read_results()
         write_report(folder.report, results)
@@ -108,31 +124,78 @@ def _require_divisible(model: Model) -> None:
         raise SrilError(f"batch_size = {size} does not divide among {ranks.count()} processes")
 
 
-def _remembered(
-    folder: RunFolder, requested: Execution, device: str | None, steps: int
+def _first_tasks(preprocessing: Preprocessing) -> Path:
+    """A folder for each preprocessing, since a photo's key is the same under all of them."""
+    return cache_folder(f"first-tasks/{preprocessing.framing}-{preprocessing.colours}")
+
+
+def _execution(
+    folder: RunFolder, experiment: Experiment, best: Execution, device: str | None, steps: int
 ) -> Execution:
-    """The path that the run began on, since another would round differently."""
-    execution = requested.model_copy(update={"compile": requested.compiles(steps)})
-    if earlier := folder.log.get("execution"):
-        if device is None:
-            return Execution.choose(**earlier)
-        if execution.place.type == torch.device(earlier["device"]).type:  # Any of the GPUs.
-            return Execution.choose(**earlier | {"device": device})
-        progress.warn(f"this run began on {earlier['device']}; it goes on, but not bit for bit")
+    """The path that the run began on, as far as this machine has it: others round differently."""
+    how, began = experiment.how, folder.log.get("execution")
+    place = best.device
+    if began and device is None:
+        with suppress(SrilError):
+            place = Execution.choose(began["device"]).device
+    here = Execution.choose(place, how.precision)
+    precision, compiles = (
+        here.precision,
+        here.compiles(steps) if how.compile is None else how.compile,
+    )
+    if began and here.place.type == torch.device(began["device"]).type:  # Any of the GPUs.
+        precision = "float32" if began["precision"] == "float32" else here.precision
+        compiles = began["compile"]
+    execution = Execution(
+        device=place, precision=precision, compile=compiles and here.compile is not False
+    )
+    if began and _rounding(Execution.parse(began)) != _rounding(execution):
+        progress.warn(
+            f"this run began {_rounding(Execution.parse(began))}; "
+            f"it goes on {_rounding(execution)}, so not bit for bit"
+        )
     folder.log["execution"] = execution.model_dump()
     folder.write_log()
     return execution
 
 
+def _rounding(execution: Execution) -> str:
+    step = "compiled" if execution.compile else "uncompiled"
+    return f"{step} on {execution.place.type} in {execution.precision}"
+
+
+def _record_framing(folder: RunFolder, tasks: Tasks) -> None:
+    """A format 1 model does not say that its run cropped. One changed since is left alone."""
+    if tasks.preprocessing.framing == "stretch":
+        return
+    model, undo_states, _ = read_model(folder.model)
+    if model.record.preprocessing != tasks.preprocessing and not undo_states:
+        model.record = model.record.model_copy(update={"preprocessing": tasks.preprocessing})
+        write_states(folder.model, [model.state()], replaceable=None)
+        progress.note("Its model now crops photos as the run did.")
+
+
+def _add_seconds(model: Model, seconds: float) -> None:
+    *earlier, last = model.record.history
+    history = (*earlier, {**last, "seconds": last["seconds"] + seconds})
+    model.record = model.record.model_copy(update={"history": history})
+
+
 def _learn_all(
-    model: Model, tasks: Tasks, steps: list[int], folder: RunFolder, trainer: Trainer
+    model: Model,
+    saved: Model | None,
+    tasks: Tasks,
+    steps: list[int],
+    folder: RunFolder,
+    trainer: Trainer,
 ) -> Model:
     scored, score, drift = folder.log["tasks"], Scorer(tasks, trainer.execution), None
     if isinstance(model.method, Rehearsal):
         untrained, test = model.method.network.backbone, tasks.data[0].test
         drift = Drift(untrained, folder.first_backbone, test, trainer.execution)
-    if holds_model(folder.model):
-        model = read_model(folder.model)[0]
+    if saved:
+        saved.record = saved.record.model_copy(update={"preprocessing": tasks.preprocessing})
+        model = saved
         progress.note(f"Resuming after task {model.record.tasks}.")
     learned = model.record.tasks
     by_task = model.method.needs_identity
@@ -145,7 +208,9 @@ def _learn_all(
         for number in range(len(scored), len(tasks.ends)):
             if number == model.record.tasks:
                 descriptor, train, _, taught = tasks.data[number]
+                before_stop = seconds_checkpointed(folder.checkpoints, number)
                 model.learn(train, taught, trainer, descriptor if by_task else None)
+                _add_seconds(model, before_stop)
                 write_states(folder.model, [model.state()], replaceable=None)
             folder.clear_checkpoints()
             if drift and isinstance(model.method, Rehearsal):

@@ -10,6 +10,8 @@ from sril.data import conditions
 from sril.data.benchmarks import Benchmark, class_order
 from sril.data.images import ImageSet, rows_by_class
 from sril.data.names import LONGEST_NAME
+from sril.data.preprocessing import Colours, Preprocessing
+from sril.data.streaming import PhotoFiles, keyed_by_name
 from sril.errors import SrilError
 from sril.experiments.recipe import Protocol
 from sril.methods.base import MethodSettings
@@ -34,26 +36,45 @@ class Tasks:
     task_identity: bool
     training_images: int
     fingerprint: str
+    """Of all the images and labels, in this order of classes. Streamed photos count by name."""
+    preprocessing: Preprocessing
     images: str
     """The same for the same images, whatever the order of their classes."""
 
     @classmethod
-    def of(cls, benchmark: Benchmark, protocol: Protocol, order_number: int) -> "Tasks":
+    def of(
+        cls, benchmark: Benchmark, protocol: Protocol, order_number: int, colours: Colours = "srgb"
+    ) -> "Tasks":
+        is_streamed = isinstance(benchmark.train.pixels, PhotoFiles)
+        preprocessing = Preprocessing(
+            colours=colours, framing="centre-crop" if is_streamed else "stretch"
+        )
         if protocol.validation:
             benchmark = benchmark.on_validation(protocol.validation)
         ends = protocol.task_ends(len(benchmark.class_names))
         order = class_order(protocol.data, len(benchmark.class_names), order_number)
-        train, test = (s.relabelled(np.argsort(order)) for s in (benchmark.train, benchmark.test))
+        position = np.argsort(order)
+        train, test = (s.relabelled(position) for s in (benchmark.train, benchmark.test))
         order = order[: ends[-1]]
         names = [benchmark.class_names[label] for label in order]
         if protocol.conditions:
             data = _by_condition(train, test, names, protocol.conditions)[: len(ends)]
         else:
             data = _by_class(train, test, names, ends)
-        fingerprint = train.fingerprint() + test.fingerprint()
+        # A streamed run may stop at a damaged photo, and must resume once that is mended.
+        named = (keyed_by_name(s).relabelled(position) for s in (benchmark.train, benchmark.test))
+        fingerprint = "".join(images.fingerprint() for images in named)
         images = benchmark.train.fingerprint()[:16] + benchmark.test.fingerprint()[:16]
         return cls(
-            data, order, names, ends, protocol.task_identity, len(train), fingerprint, images
+            data,
+            order,
+            names,
+            ends,
+            protocol.task_identity,
+            len(train),
+            fingerprint,
+            preprocessing,
+            images,
         )
 
     def planned_steps(self, settings: MethodSettings) -> list[int]:

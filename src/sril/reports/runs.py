@@ -88,14 +88,14 @@ def _run_folders(folder: Path) -> Iterator[Path]:
 
 def sections_of(runs: list[Run]) -> list[Section]:
     groups = _grouped(
-        runs, lambda run: [_protocol(run), sorted(run["class_names"]), run.get("images")]
+        runs, lambda run: [run["protocol"], sorted(run["class_names"]), run["images"]]
     )
     sections = []
     for group in groups:
         first = group[0]
         namesakes = [other[0] for other in groups if other[0]["recipe"] == first["recipe"]]
-        notes = differences(_protocol(first), [*map(_protocol, namesakes)])
-        twins = [other for other in namesakes if _protocol(other) == _protocol(first)]
+        notes = differences(first["protocol"], [other["protocol"] for other in namesakes])
+        twins = [other for other in namesakes if other["protocol"] == first["protocol"]]
         if twins[1:]:
             subsets = any(
                 sorted(twin["class_names"]) != sorted(first["class_names"]) for twin in twins
@@ -121,15 +121,8 @@ def differences(own: dict[str, Any], among: list[dict[str, Any]]) -> list[str]:
 
 
 def _variants(runs: list[Run]) -> list[Variant]:
-    in_all = {
-        group[0]["method"]: set.intersection(*(set(run["settings"]) for run in group))
-        for group in _grouped(runs, lambda run: run["method"])
-    }
-
     def settings(run: Run) -> dict[str, Any]:
-        """A setting that is off equals one that an older release did not have."""
-        own = {k: v for k, v in run["settings"].items() if v or k in in_all[run["method"]]}
-        return own | {key: run[key] for key in ("method_code",) if key in run}
+        return run["settings"] | {key: run.get(key) for key in ("method_code", "initial_weights")}
 
     groups = _grouped(runs, lambda run: [run["method"], settings(run)])
     variants, methods = [], [run["method"] for run in runs]
@@ -146,11 +139,6 @@ def _variants(runs: list[Run]) -> list[Variant]:
             )
         )
     return variants
-
-
-def _protocol(run: Run) -> dict[str, Any]:
-    """A key that is unset equals one that an older release did not have."""
-    return {key: value for key, value in run["protocol"].items() if value}
 
 
 def _grouped(runs: list[Run], key: Callable[[Run], Any]) -> list[list[Run]]:

@@ -1,36 +1,33 @@
 """What is left of a sweep, in what order to run it, and about how long that takes."""
 
 from dataclasses import dataclass
+from functools import cache, lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from sril.data.benchmarks import Benchmark, load_benchmark
+from sril.data.benchmarks import load_benchmark
 from sril.data.images import ImageSet
-from sril.errors import SrilError, count
+from sril.data.preprocessing import Colours
+from sril.errors import count
 from sril.experiments.experiment import Experiment
-from sril.experiments.run_folder import read_run
+from sril.experiments.recipe import Protocol
+from sril.experiments.run_folder import RunFolder
 from sril.experiments.tasks import Tasks
 from sril.learner.model import Model
-from sril.methods.trained import Trained, TrainingSettings
+from sril.methods.trained import Trained
 from sril.networks.heads import LinearHead, Network
 from sril.sweeps.suite import Job
+from sril.training.checkpoints import stage_fingerprint
 from sril.training.execution import Execution
 from sril.training.loop import Trainer
-from sril.training.stage import Objective, Schedule
+from sril.training.stage import Objective, Schedule, Stage
+from sril.training.step import Step
 
 _LATER_STEP_COST = 1.5
 _PROBE_STEPS = {"cpu": 2, "mps": 10, "cuda": 200}
-_ALSO_SHAPE_A_FIRST_TASK = {
-    "first_muon",
-    "head",
-    "proxies",
-    "head_radius",
-    "head_scale",
-    "learn_head_scale",
-    "lsc_margin",
-    "over_classes",
-}
+_STAND_IN_LABELS = np.arange(2).repeat(8)
 
 
 @dataclass(frozen=True)
@@ -46,31 +43,38 @@ class Planned:
 
 def plan(jobs: list[Job], data: Path | None, out: Path, execution: Execution) -> list[Planned]:
     """Also reads the data, so that a mistake in it stops the sweep before it starts."""
-    benchmarks: dict[tuple[object, ...], Benchmark] = {}
+    benchmarks = cache(partial(load_benchmark, location=data))
     speeds: dict[tuple[object, ...], tuple[int, float]] = {}
-    tasks_of: dict[tuple[object, ...], Tasks] = {}
-    first_tasks: set[str] = set()
+    weights: dict[tuple[object, ...], str | None] = {}
+    first_stages: dict[tuple[object, ...], str | None] = {}
+    first_tasks: set[tuple[object, ...]] = set()
+
+    @lru_cache(maxsize=8)
+    def tasks_of(protocol: Protocol, side: int, order: int, colours: Colours) -> Tasks:
+        benchmark = benchmarks(protocol.data, side=side, stream=protocol.stream, colours=colours)
+        return Tasks.of(benchmark, protocol, order, colours)
+
     planned = []
     for job in jobs:
         each, folder = job.experiment, out / job.experiment.folder_name
-        chosen, protocol = each.settings, each.protocol
+        chosen, run_folder = each.settings, RunFolder(folder, each.identity)
         network = chosen.backbone, chosen.image_size, getattr(chosen, "batch_size", None)
         if network not in speeds:
             speeds[network] = _probe(each, execution)
         side, pace = speeds[network]
-        if (source := (protocol.data, protocol.stream, side)) not in benchmarks:
-            benchmarks[source] = load_benchmark(protocol.data, data, side, protocol.stream)
-        if (protocol, side) not in tasks_of:  # Other orders take about as many steps.
-            tasks_of[protocol, side] = Tasks.of(benchmarks[source], protocol, 0)
-        tasks = tasks_of[protocol, side]
-        if (folder / "results.json").exists():
-            if read_run(folder).get("images", tasks.images) != tasks.images:
-                raise SrilError(f"{folder} holds a run on other images; choose another --out")
+        tasks = tasks_of(each.protocol, side, each.order, run_folder.log["colours"])
+        if run_folder.results.exists():
+            if (source := (chosen.backbone, chosen.weights, side)) not in weights:
+                weights[source] = each.initial_weights()
+            run_folder.require_inputs(tasks, weights[source], learned=len(tasks.data))
             planned.append(Planned(job, folder, True, 0, 0, False))
             continue
         first, *later = tasks.planned_steps(chosen)
-        shared = _first_task(each)
-        waits = each.how.reuse_first_task and shared in first_tasks
+        if (training := (each.method, repr(chosen), each.how)) not in first_stages:
+            first_stages[training] = _first_stage(each) if each.how.reuse_first_task else None
+        images = tasks.data[0].train.fingerprint(), tasks.preprocessing
+        shared = first_stages[training], each.seed, images
+        waits = first_stages[training] is not None and shared in first_tasks
         first_tasks.add(shared)
         first *= not waits
         seconds = pace * (first + _LATER_STEP_COST * sum(later))
@@ -107,16 +111,35 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} seconds"
 
 
-def _first_task(each: Experiment) -> str:
-    """Equal for runs that can be expected to share one. The trainer decides whether they do."""
-    chosen = each.settings
-    if not isinstance(chosen, TrainingSettings):
-        return ""
-    keys = {*TrainingSettings.model_fields, *_ALSO_SHAPE_A_FIRST_TASK}
-    in_schedule = {"epochs", "lr", "first_epochs", "first_lr"}
-    trained = sorted(chosen.model_dump(include=keys - in_schedule).items())
-    tasks = each.protocol.model_dump(exclude={"increment", "tasks", "classes"})
-    return repr((tasks, each.order, each.seed, chosen.schedule(first_task=True), trained))
+class _Reached(BaseException):
+    """Carries a stage's fingerprint out of the method that was about to train it."""
+
+
+class _Fingerprinter(Trainer):
+    def train(self, stage: Stage, task: int, seed: int) -> dict[str, Any]:
+        raise _Reached(stage_fingerprint(stage, Step(stage, self.execution), seed))
+
+
+def _first_stage(each: Experiment) -> str | None:
+    """The trainer's own fingerprint of the first stage, on made-up images. None if none trains."""
+    model = Model.new(each.method, each.settings, seed=0)
+    if not model.method.trains_weights:
+        return None
+    side = model.record.backbone.image_size
+    pixels = np.random.default_rng(0).integers(
+        0, 256, (len(_STAND_IN_LABELS), side, side, 3), np.uint8
+    )
+    trainer = _Fingerprinter(
+        Execution(device="cpu", precision=each.how.precision or "float32", compile=False)
+    )
+    task = "a task" if model.method.needs_identity else None
+    try:
+        model.learn(ImageSet.of(pixels, _STAND_IN_LABELS), ["a", "b"], trainer, task)
+    except _Reached as reached:
+        return str(reached)
+    except Exception:  # The run itself will report it, and must not stop the others.
+        return None
+    return None
 
 
 def _probe(each: Experiment, execution: Execution) -> tuple[int, float]:

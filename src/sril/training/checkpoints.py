@@ -2,16 +2,21 @@
 
 import hashlib
 import json
-import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from inspect import isroutine
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
+from torch import nn
 
 from sril import progress
+from sril.code_identity import is_users, objects_digest, package_digest
 from sril.files import write_bytes
 from sril.training.stage import Stage
 from sril.training.step import Step
@@ -64,17 +69,33 @@ def read_checkpoint(path: Path | None, step: Step) -> Position | None:
     return position
 
 
+def seconds_checkpointed(folder: Path, task: int) -> float:
+    """How long a task's stages had trained when they were last saved."""
+    seconds = 0.0
+    for path in folder.glob(f"{task}-*.safetensors"):
+        with suppress(SafetensorError), safe_open(path, "pt") as file:
+            seconds += json.loads(file.metadata()["position"])["seconds"]
+    return seconds
+
+
 def stage_fingerprint(stage: Stage, step: Step, seed: int) -> str:
     """A hash of everything that decides a stage's result, the code that runs it included."""
     schedule = stage.schedule.batch_size, stage.schedule.rates(stage.steps).tolist()
-    facts = (step.structure(), schedule, stage.images.fingerprint(), seed, torch.__version__)
-    digest = hashlib.sha256(repr(facts).encode())
+    images = stage.images.fingerprint(), stage.images.side
+    code = package_digest(), torch.__version__, objects_digest(_users_code(stage, step))
+    digest = hashlib.sha256(repr((step.structure(), schedule, images, seed, code)).encode())
     for tensor in step.tensors().values():
         digest.update(tensor.detach().cpu().numpy().tobytes())
-    sources = set(Path(__file__).parent.glob("*.py"))
-    for kind in {base for module in step.modules() for base in type(module).__mro__}:
-        if source := getattr(sys.modules[kind.__module__], "__file__", None):
-            sources.add(Path(source))
-    for content in sorted(source.read_bytes() for source in sources if source.is_file()):
-        digest.update(content)
     return digest.hexdigest()
+
+
+def _users_code(stage: Stage, step: Step) -> Iterator[Any]:
+    """The classes and functions that a step may run, and the values that users' modules hold."""
+    yield stage.after_epoch
+    of_every_module = vars(nn.Module())
+    for module in step.modules():
+        yield type(module)
+        is_own = is_users(type(module).__module__)
+        for name, value in vars(module).items():
+            if name not in of_every_module and (is_own or isroutine(value)):
+                yield value
