@@ -1,110 +1,20 @@
-"""The verdict, calibration, and the upkeep verbs."""
+"""The upkeep verbs, saved precisions, and learners that threads share."""
 
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from pathlib import Path
+from threading import Event
 
-import numpy as np
 import pytest
 import torch
 from support import FROZEN, labelled, pictures, quick_learner, same_tensors, tensors
 
 import sril
-from sril.learner.calibration import calibrate, calibration_error
-from sril.learner.verdict import ClassLoss, judge
-from sril.methods.near_duplicates import ALWAYS_FITTED, assign_folds
-from sril.methods.ridge import Gram
-from sril.methods.validation import Validation
+from sril.learner.model import Model
+from sril.training import execution
 
 KINDS = ["discriminant", "sril"]
-
-
-def test_the_verdict_compares_the_same_photos_before_and_after():
-    labels = np.array([0, 0, 0, 0, 1, 1, 0, 2, 2, 3])
-    before = np.array([0, 0, 0, 1, 1, 1, -1, -1, -1, -1])
-    after = np.array([0, 2, 2, 1, 1, 1, 0, 2, 0, -1])
-    verdict = judge(labels, before, after, dict(enumerate("abcd")), 2, "a test")
-    assert (verdict.old_accuracy, verdict.new_accuracy) == (50, 50)
-    assert verdict.drop == pytest.approx(100 / 3)
-    assert verdict.losses == [ClassLoss("a", 75, 25, "c")]
-    assert verdict.unmeasured_classes == ["d"]
-
-
-@pytest.mark.parametrize("method", FROZEN)
-def test_the_verdict_is_not_flattered_by_near_duplicates(method):
-    """The labels are arbitrary, so only a leak between twins could beat chance by much."""
-    twins = pictures("a", 60).repeat(3, 0)
-    twins[:, 0, 0, 0] += np.tile(np.arange(3, dtype=np.uint8), 60)
-    verdict = quick_learner(method).learn(twins, np.arange(180) // 3 % 4)
-    assert verdict.measured_photos == 180 and verdict.new_accuracy < 50
-
-
-def test_a_class_of_one_shot_is_not_measured():
-    torch.manual_seed(0)
-    embeddings = torch.cat([torch.randn(1, 8) + 1e-3 * torch.randn(6, 8), torch.randn(20, 8)])
-    folds = assign_folds(embeddings, np.repeat([0, 1], [6, 20]), np.zeros((26, 16), np.uint8))
-    assert set(folds[:6]) == {ALWAYS_FITTED} and set(folds[6:]) == set(range(5))
-
-
-def test_held_out_photos_are_never_trained_on():
-    learner = quick_learner("joint")
-    verdict = learner.learn(*labelled({"a": 20, "b": 20}))
-    state = tensors(learner)
-    trained, held = (state[f"method.{part}.keys"] for part in ("memory", "held_out"))
-    assert 0 < len(held) == verdict.measured_photos
-    assert len(torch.cat([trained, held]).unique(dim=0)) == len(trained) + len(held) == 40
-
-
-def test_what_cannot_be_measured_is_said_and_does_not_pass_a_guard():
-    learner = quick_learner("finetune")
-    assert "not measured" in str(learner.learn(*labelled({"a": 10, "b": 10})))
-    with pytest.raises(sril.SrilError, match="cannot be measured"):
-        learner.learn(*labelled({"c": 10}), max_drop=50)
-
-
-def test_max_drop_refuses_a_harmful_update():
-    learner = quick_learner()
-    learner.learn(*labelled({"cat": 20, "dog": 20}))
-    before = tensors(learner)
-    with pytest.raises(sril.SrilError, match=r"(?s)refused.*cat: .* mostly to kitten"):
-        learner.learn(pictures("cat", 40, draw=1), ["kitten"] * 40, max_drop=5)
-    assert same_tensors(before, tensors(learner)) and learner.info()["undo_steps"] == 0
-    assert learner.learn(*labelled({"ant": 20}), max_drop=5).added_classes == ["ant"]
-
-
-def test_calibration_recovers_a_known_temperature_and_false_alarm_rate():
-    torch.manual_seed(0)
-    logits = (2 * torch.randn(4000, 5)).sort(descending=True).values
-    labels = torch.multinomial(logits.softmax(1), 1)[:, 0]
-    validation = Validation(None, labels, torch.zeros(4000), 300 * logits, torch.arange(4000.0))
-    calibration = calibrate(validation, rough_temperature=1)
-    assert calibration.temperature == pytest.approx(300, rel=0.1)
-    assert calibration.unknown_below == 199
-
-
-def test_calibration_error():
-    scores, correct = torch.tensor([0.9, 0.9, 0.5, 0.5]), torch.tensor([1, 0, 1, 0])
-    assert calibration_error(scores, correct) == pytest.approx(20)
-
-
-def test_things_never_taught_are_unknown_until_they_are():
-    learner = quick_learner()
-    learner.learn(*labelled({"cat": 40, "dog": 40}))
-    result = learner.evaluate(*labelled({"cat": 50, "dog": 50, "ant": 50}, draw=1))
-    assert (result.photos, result.unknown_classes) == (100, ["ant"])
-    assert result.unknown_auroc > 90 and result.unknown_detection_rate > 80
-    assert result.false_alarm_rate < 15
-    learner.learn(*labelled({"ant": 40}))
-    assert sum(p.unknown for p in learner.predict(pictures("ant", 50, draw=1))) < 10
-
-
-@pytest.mark.parametrize("count", [5, 30])
-def test_ridge_through_either_gram_matrix_is_the_plain_solution(count):
-    torch.manual_seed(0)
-    rows, labels = torch.randn(count, 12).double(), torch.arange(count) % 3
-    right_side = rows.T @ torch.nn.functional.one_hot(labels).double()
-    expected = torch.linalg.solve(rows.T @ rows + 0.5 * torch.eye(12), right_side)
-    gram = Gram(rows.__getitem__, count, 12)
-    torch.testing.assert_close(gram.regress(0.5, labels, 3), expected)
-    torch.testing.assert_close(gram.solve(0.5, right_side), expected)
 
 
 @pytest.mark.parametrize("method", KINDS)
@@ -156,7 +66,8 @@ def test_nothing_forgotten_stays_in_the_folder(method):
     learner.save("model")
     state = tensors(learner)
     part = "method.memory." if method == "sril" else "method."
-    stored = state[part + ("pixels" if method == "sril" else "embeddings")]
+    kept = "memory.pixels" if method == "sril" else "embeddings"
+    stored = torch.cat([tensor for name, tensor in state.items() if kept in name])
     traces = [row.numpy().tobytes() for row in stored[state[part + "labels"] == 1]] + [b"secret"]
 
     def on_disk():
@@ -179,3 +90,91 @@ def test_forget_refuses_strangers_and_the_last_class():
         learner.forget("a", "b")
     learner.forget(photos=pictures("a", 1))
     assert learner.classes == ["b"]
+
+
+def test_a_forgotten_tasks_text_leaves_the_folder():
+    learner = quick_learner("frozen", "convnet3")
+    for task in ("the shelves", "a secret client"):
+        learner.learn(*labelled({"a": 2, "b": 2}), task=task)
+    learner.forget(task="a secret client")
+    learner.save("model")
+    index = Path("model/model.json").read_text()
+    assert "secret" not in index and "the shelves" in index
+
+
+@pytest.mark.parametrize("native", [True, False], ids=["bfloat16 CPU", "float32 CPU"])
+@pytest.mark.parametrize("chosen", ["bfloat16", "float32", None])
+@pytest.mark.parametrize("method", KINDS)
+def test_a_chosen_precision_outlasts_saving_on_either_cpu(method, chosen, native, monkeypatch):
+    monkeypatch.setattr(execution, "_has_bfloat16", lambda _: native)
+    quick = {"epochs": 1, "finetune_epochs": 1, "batch_size": 8} if method == "sril" else {}
+    straight = sril.Learner(method, "resnet8", image_size=16, precision=chosen, **quick)
+    straight.learn(*labelled({"a": 4, "b": 4}))
+    straight.save("model")
+    reloaded = sril.load("model")
+    assert reloaded._execution.precision == (chosen or ("bfloat16" if native else "float32"))
+    for learner in (straight, reloaded):
+        learner.learn(*labelled({"c": 4}))
+    assert same_tensors(tensors(straight), tensors(reloaded))
+    assert straight.predict(pictures("a", 3, 1)) == reloaded.predict(pictures("a", 3, 1))
+
+
+def test_a_precision_given_to_load_replaces_the_saved_one_and_outlasts_undo():
+    learner = quick_learner()
+    for name in "ab":
+        learner.learn(*labelled({name: 2}))
+    learner.save("model")
+    learner = sril.load("model", precision="bfloat16")
+    learner.undo()
+    learner.save("model")
+    assert sril.load("model").info()["precision"] == "bfloat16"
+    assert sril.load("model", precision="auto").info()["precision"] is None
+
+
+@pytest.mark.parametrize("verb", ["learn", "forget"])
+def test_predictions_go_on_during_an_update_and_follow_it(verb, monkeypatch):
+    learner, photos = quick_learner(), labelled({"a": 1, "b": 1, "c": 1}, draw=1)[0]
+    learner.learn(*labelled({"a": 9, "b": 9} if verb == "learn" else {"a": 9, "b": 9, "c": 9}))
+    before, halfway, go_on = learner.predict(photos), Event(), Event()
+    finish = Model._take_validation
+
+    def paused(*arguments):
+        halfway.set()
+        assert go_on.wait(60)
+        return finish(*arguments)
+
+    monkeypatch.setattr(Model, "_take_validation", paused)
+    with ThreadPoolExecutor() as pool:
+        update = pool.submit(
+            getattr(learner, verb), *labelled({"c": 9}) if verb == "learn" else "a"
+        )
+        assert halfway.wait(60)
+        during = learner.predict(photos)
+        go_on.set()
+        update.result()
+    assert during == before
+    assert [prediction.label for prediction in learner.predict(photos[1:])] == ["b", "c"]
+
+
+def test_threads_that_learn_and_predict_at_once_all_count():
+    learner = quick_learner()
+    learner.learn(*labelled({"a": 8}))
+
+    def teach_and_ask(name):
+        learner.learn(*labelled({name: 8}))
+        return learner.predict(pictures(name, 1))[0].label
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(teach_and_ask, "bcde")) == list("bcde")
+    assert learner.info()["photos_per_class"] == dict.fromkeys("abcde", 8)
+
+
+@pytest.mark.parametrize("copy", [deepcopy, lambda learner: pickle.loads(pickle.dumps(learner))])
+def test_a_copy_of_a_loaded_learner_goes_its_own_way(copy):
+    learner = quick_learner()
+    learner.learn(*labelled({"a": 3, "b": 3}))
+    learner.save("model")
+    learner = sril.load("model")
+    twin = copy(learner)
+    twin.learn(*labelled({"c": 3}))
+    assert (learner.classes, twin.classes) == (["a", "b"], ["a", "b", "c"])

@@ -8,10 +8,13 @@ from itertools import count
 from pathlib import Path
 
 import pytest
+import torch
 from support import labelled, python, quick_learner, reopened, tensors, write_photos
 
 import sril
 from sril.learner import folder
+from sril.learner.migrations import migrate
+from sril.learner.tensor_files import TensorFiles
 
 STORED = Path(__file__).with_name("stored_models")
 
@@ -55,7 +58,7 @@ def test_a_kill_at_any_file_operation_leaves_a_whole_state(learner, monkeypatch)
 def test_a_disk_that_fills_during_the_tensors_leaves_the_old_state(learner):
     resource, before = pytest.importorskip("resource"), listing()
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2**15, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**11, limits[1]))
     try:
         with pytest.raises(OSError, match="too large"):
             learner.save("model")
@@ -101,16 +104,75 @@ def test_a_stale_learner_does_not_overwrite_newer_work(learner):
 
 
 def test_a_read_overtaken_by_a_save_starts_again(learner, monkeypatch):
-    read = folder._read_tensors
+    read = TensorFiles.read
 
-    def overtaken(*arguments):
-        monkeypatch.setattr(folder, "_read_tensors", read)
+    def overtaken(*arguments, **options):
+        monkeypatch.setattr(TensorFiles, "read", read)
         learner.forget("a")
         learner.save("model")
-        return read(*arguments)
+        return read(*arguments, **options)
 
-    monkeypatch.setattr(folder, "_read_tensors", overtaken)
+    monkeypatch.setattr(TensorFiles, "read", overtaken)
     assert sril.load("model").classes == ["b", "c"]
+
+
+def test_the_next_command_finishes_a_forget_that_was_killed(learner, monkeypatch):
+    learner.forget("a")
+    with monkeypatch.context() as patch:
+        patch.setattr(folder, "_delete_unnamed", lambda _: 0)
+        learner.save("model")
+    learner.save("clean")
+    assert set(listing()) > {path.name for path in Path("clean").iterdir()}
+    assert sril.load("model").classes == ["b", "c"]
+    assert set(listing()) == {path.name for path in Path("clean").iterdir()}
+
+
+def test_a_file_that_windows_will_not_delete_is_reported_and_goes_later(
+    learner, monkeypatch, capsys
+):
+    def in_use(path):
+        raise PermissionError(errno.EACCES, "in use by another process")
+
+    learner.forget("a")
+    with monkeypatch.context() as patch:
+        patch.setattr(folder, "remove", in_use)
+        learner.save("model")
+    assert "anything forgotten" in capsys.readouterr().err
+    left = listing()
+    assert sril.load("model").classes == ["b", "c"] and set(listing()) < set(left)
+
+
+def test_one_more_photo_writes_little(learner):
+    learner.learn(*labelled({"d": 300}))
+    learner.save("model")
+    before, loaded = (
+        {path.name: path.stat() for path in Path("model").iterdir()},
+        sril.load("model"),
+    )
+    embeddings = max(t.nbytes for name, t in tensors(loaded).items() if "embeddings" in name)
+    loaded.learn(*labelled({"a": 1}, draw=1))
+    loaded.save("model")
+    written = [
+        path.stat().st_size
+        for path in Path("model").glob("*.safetensors")
+        if path.name not in before or path.stat().st_ino != before[path.name].st_ino
+    ]
+    assert 0 < sum(written) < embeddings / 5
+
+
+def test_embeddings_are_read_only_to_learn_and_then_checked(learner):
+    learner.save("model")
+    for path in Path("model").glob("*.safetensors"):
+        if b"embeddings" in (content := path.read_bytes()):
+            path.write_bytes(content[:-2] + b"??")
+    loaded = sril.load("model")
+    loaded.rename("a", "A")
+    loaded.save("model")
+    assert sril.load("model").info()["classes"] == ["A", "b", "c"]
+    with pytest.raises(sril.SrilError, match="checksum"):
+        loaded.learn(*labelled({"d": 1}))
+    with pytest.raises(sril.SrilError, match="checksum"):
+        loaded.save("copy")
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "model.json", "model.safetensors"])
@@ -150,7 +212,9 @@ def test_damage_is_a_clear_error(learner, edit, message):
         sril.load("model")
 
 
-@pytest.mark.parametrize("stored", sorted(STORED.glob("*/*/")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "stored", sorted(STORED.glob("*/*/")), ids=lambda path: f"{path.parent.name} {path.name}"
+)
 def test_models_of_every_released_format_open_whole(stored):
     """Each was taught cat and dog, then ant. They are never regenerated."""
     learner = reopened(shutil.copytree(stored, "model"))
@@ -159,6 +223,19 @@ def test_models_of_every_released_format_open_whole(stored):
     learner.learn(*labelled({"bee": 6}))
     learner.save("model")
     assert sril.load("model").classes == ["cat", "dog", "bee"]
+
+
+def test_a_stored_model_gains_the_whitened_cosine_at_its_next_update():
+    learner = reopened(shutil.copytree(STORED / "format-1/discriminant", "model"))
+    names = {"cat": 1, "dog": 1, "ant": 1}
+    guesses = learner.predict(labelled(names, draw=5)[0])
+    # What the release that stored it gives.
+    assert [each.score for each in guesses] == pytest.approx([0.98, 0.918, 0.941], abs=1e-3)
+    assert [each.familiarity for each in guesses] == pytest.approx(
+        [-1.785, -1.721, -1.593], abs=1e-3
+    )
+    learner.learn(*labelled({"bee": 1}))
+    assert learner.evaluate(*labelled({"bee": 20}, draw=1)).accuracy > 80
 
 
 NAMES = json.loads((STORED / "format-1/tensor_names.json").read_text())
@@ -171,4 +248,6 @@ def test_the_rivals_tensors_keep_their_stored_names(method):
     learner = quick_learner(method, epochs=1, **settings)
     for names in ("ab", "c"):
         learner.learn(*labelled(dict.fromkeys(names, 2)))
-    assert sorted(name for name in tensors(learner) if ".blocks." not in name) == NAMES[method]
+    stored = dict.fromkeys(NAMES[method], torch.zeros(0))
+    migrate(1, {"history": []}, stored)
+    assert {name for name in tensors(learner) if ".blocks." not in name} == stored.keys()

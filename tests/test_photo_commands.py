@@ -90,3 +90,26 @@ def test_names_stay_text(command, pets):
     page = Path("page.html").read_text()
     assert "<script>" not in page and "&lt;script&gt;" in page
     assert page.count("data:image/jpeg") == 8
+
+
+def test_learn_says_what_it_understood_and_that_it_created_a_model(command, pets):
+    code, out, _ = command("learn", "shpo", pets, *TINY)
+    assert code == 0 and out.startswith("Layout: class folders") and "cat (12), dog (12)" in out
+    assert "Created the model shpo" in out
+    result = json.loads(command("learn", "shpo", pets, "--json")[1])
+    assert result["inventory"]["photos_per_class"] == {"cat": 12, "dog": 12}
+    assert (result["inventory"]["new_classes"], result["created"]) == ([], False)
+
+
+def test_a_dry_run_changes_nothing(command, shop, tmp_path):
+    more = write_photos(tmp_path / "more", {"ant": 2, "cat": 3}, draw=1)
+    before = Path(shop, "model.json").read_bytes()
+    for model, new in ((shop, "1 new"), (tmp_path / "other", "all new")):
+        code, out, _ = command("learn", model, more, "--dry-run")
+        assert code == 0 and f"5 photos of 2 classes, {new}" in out and "Created" not in out
+    assert Path(shop, "model.json").read_bytes() == before and not (tmp_path / "other").exists()
+
+
+def test_evaluate_does_not_call_a_perfect_class_weak(command, shop, pets):
+    out = command("evaluate", shop, pets)[1]
+    assert "Accuracy: 100.0%" in out and "Weakest" not in out

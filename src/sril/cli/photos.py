@@ -28,7 +28,11 @@ if TYPE_CHECKING:
     from sril.learner.prediction import Prediction
 
 LabelledPhotos = Annotated[
-    Path, typer.Argument(help="A folder of class folders, or a CSV of paths and labels.")
+    Path, typer.Argument(help="A folder or a zip of photos, or a table of paths and labels.")
+]
+ClassLevel = Annotated[
+    int | None,
+    typer.Option(help="Which level of nested folders holds the classes; 1 is the outermost."),
 ]
 SkipBad = Annotated[
     bool, typer.Option("--skip-bad", help="Go on without photos that are unusable.")
@@ -47,6 +51,10 @@ def learn(
         float | None, typer.Option(help="Refuse an update that costs old classes more points.")
     ] = None,
     skip_bad: SkipBad = False,
+    class_level: ClassLevel = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Say what was found in PHOTOS, and stop.")
+    ] = False,
     seed: int | None = None,
     device: Device = None,
     changes: Overrides = None,
@@ -58,8 +66,11 @@ def learn(
     settings |= {key: value for key, value in given.items() if value is not None}
     if not photos.exists():
         raise SrilError(f"{photos} does not exist")
+    from sril.data import sources
     from sril.learner import folder
+    from sril.learner.inventory import Inventory
     from sril.learner.learner import Learner, load
+    from sril.learner.verdict import Verdict
     from sril.methods.registry import choose_method
 
     if "method" in settings:
@@ -67,17 +78,32 @@ def learn(
     how = {key: settings.pop(key, None) for key in ("precision", "compile")}
     how["device"] = settings.pop("device", device)
     exists = folder.holds_model(model)
-    with folder.locked(model) if exists else nullcontext():
-        learner = load(model, **how) if exists else Learner(**settings, **how)
-        if exists:
-            _require_same_settings(learner, settings, model)
-        verdict = learner.learn(photos, task=task, max_drop=max_drop, skip_bad=skip_bad)
-        if verdict.photos:
-            learner.save(model)
-    if as_json:
-        print_json({**asdict(verdict), "drop": verdict.drop})
+    created = not exists and not dry_run
+    if dry_run and not exists:  # Without a learner, which would download its backbone.
+        found = sources.labelled(photos, None, "train", (), class_level)
+        verdict = Verdict(inventory=Inventory.of(found, ()), dry_run=True)
     else:
-        say(verdict.lines())
+        with folder.locked(model) if exists and not dry_run else nullcontext():
+            learner = load(model, **how) if exists else Learner(**settings, **how)
+            if exists:
+                _require_same_settings(learner, settings, model)
+            verdict = learner.learn(
+                photos,
+                task=task,
+                max_drop=max_drop,
+                skip_bad=skip_bad,
+                class_level=class_level,
+                dry_run=dry_run,
+                on_inventory=None if as_json else lambda inventory: say(inventory.lines()),
+            )
+            if verdict.photos:
+                learner.save(model)
+    if as_json:
+        print_json({**asdict(verdict), "drop": verdict.drop, "created": created})
+    else:
+        say(str(verdict).split("\n") if dry_run else verdict.lines())
+        if not exists:
+            say([f"Created the model {model}." if created else f"{model} would be a new model."])
 
 
 def _require_same_settings(learner: "Learner", given: dict[str, Any], model: Path) -> None:
@@ -157,12 +183,15 @@ def evaluate(
     ] = None,
     task: TaskText = None,
     skip_bad: SkipBad = False,
+    class_level: ClassLevel = None,
     as_json: AsJson = False,
     device: Device = None,
 ) -> None:
     """Measure accuracy, calibration and unknown detection on labelled photos."""
     learner = _open_to_read(model, device)
-    result = learner.evaluate(photos, task=task, skip_bad=skip_bad, report=report)
+    result = learner.evaluate(
+        photos, task=task, skip_bad=skip_bad, report=report, class_level=class_level
+    )
     if as_json:
         print_json(result.as_dict())
         return
@@ -176,8 +205,9 @@ def evaluate(
             f"flagged unknown, AUROC {result.unknown_auroc:.1f}"
         )
     worst = sorted(result.per_class.items(), key=lambda item: item[1])[:_ROWS_SHOWN]
-    print()
-    print_table([("Weakest classes", "Accuracy"), *((name, f"{a:.1f}%") for name, a in worst)])
+    if weakest := [(name, f"{accuracy:.1f}%") for name, accuracy in worst if accuracy < 100]:
+        print()
+        print_table([("Weakest classes", "Accuracy"), *weakest])
     if confused := result.most_confused[:_ROWS_SHOWN]:
         print()
         rows = [(pair.label, pair.predicted, pair.count) for pair in confused]
@@ -185,7 +215,6 @@ def evaluate(
 
 
 def _open_to_read(model: Path, device: str | None) -> "Learner":
-    from sril.learner.learner import open_learner
-    from sril.training.execution import Execution
+    from sril.learner.learner import load
 
-    return open_learner(model, Execution.choose(device, compile=False), briefly=True)
+    return load(model, device=device, compile=False)

@@ -3,7 +3,6 @@
 import torch
 from pydantic import Field
 from torch import Tensor
-from torch.nn import functional as F
 
 from sril.methods.validation import Validation
 from sril.settings import Settings
@@ -12,6 +11,8 @@ FALSE_ALARM_RATE = 0.05
 FEWEST_PHOTOS = 10
 _MOST_PHOTOS = 10_000
 _BINS = 15
+_WRONG_LABEL_SHARES = (0.0, 0.005, 0.01, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2)
+_USUAL_WRONG_LABEL_SHARE = 0.05
 
 
 class Calibration(Settings):
@@ -22,31 +23,52 @@ class Calibration(Settings):
 
 
 def calibrate(validation: Validation | None, rough_temperature: float) -> Calibration:
+    """Classes count equally, so that a large one does not set the terms for the small ones."""
     if validation is None or len(validation.labels) < FEWEST_PHOTOS:
         return Calibration(temperature=rough_temperature)
-    photos = len(validation.labels)
-    stride = -(-photos // _MOST_PHOTOS)
-    correct = validation.predicted == validation.labels
-    rank = max(int(FALSE_ALARM_RATE * (photos + 1)), 1)
+    labels = validation.labels
+    weights = 1 / labels.bincount()[labels].double()
+    some = slice(None, None, -(-len(labels) // _MOST_PHOTOS))
+    correct = validation.predicted == labels
     return Calibration(
-        temperature=_temperature(validation.top_logits[::stride], correct[::stride]),
-        unknown_below=float(validation.familiarity.kthvalue(rank).values),
-        photos=photos,
+        temperature=_temperature(validation.top_logits[some], correct[some], weights[some]),
+        unknown_below=_threshold(validation.familiarity, weights),
+        photos=len(labels),
     )
 
 
-def _temperature(top_logits: Tensor, correct: Tensor) -> float:
-    """The one that makes the top score the best forecast of being right."""
-    gaps = (top_logits - top_logits[:, :1]).double()
-    typical_gap = float(-gaps[:, 1].median()) if gaps.shape[1] > 1 else 0.0
+def _effective_count(weights: Tensor) -> float:
+    return float(weights.sum() ** 2 / weights.square().sum())
+
+
+def _threshold(familiarity: Tensor, weights: Tensor) -> float:
+    """Few photos seldom show how far a class ranges, so they aim one standard error low."""
+    error = (FALSE_ALARM_RATE * (1 - FALSE_ALARM_RATE) / _effective_count(weights)) ** 0.5
+    ordered, order = familiarity.sort()
+    below = int((weights[order].cumsum(0) / weights.sum() <= FALSE_ALARM_RATE - error).sum())
+    return float(ordered[max(below - 1, 0)])
+
+
+def _temperature(top_logits: Tensor, correct: Tensor, weights: Tensor) -> float:
+    """The one that makes the top score the best forecast of being right.
+
+    Some labels may be wrong. Their share is fitted too, so that a sure answer that differs from
+    its label does not lower every score.
+    """
+    gaps, classes = top_logits - top_logits[:, :1], top_logits.shape[1]
+    typical_gap = float(-gaps[:, 1].median()) if classes > 1 else 0.0
     if typical_gap <= 0:
         return 1.0
-    # Platt's smoothing: a few photos, all right, do not prove certainty.
-    right, wrong = int(correct.sum()), int((~correct).sum())
-    targets = torch.where(correct, (right + 1) / (right + 2), 1 / (wrong + 2)).double()
+    photos = _effective_count(weights)
+    weights, wrong_labels = weights * photos / weights.sum(), torch.tensor(_WRONG_LABEL_SHARES)
 
     def loss(temperature: float) -> float:
-        return float(F.binary_cross_entropy((gaps / temperature).softmax(1)[:, 0], targets))
+        score = (1 / (gaps / temperature).exp().sum(1).double()).clamp(max=1 - 1e-7)
+        agreement = score + wrong_labels[:, None] * (1 / classes - score)
+        surprise = -torch.where(correct, agreement, 1 - agreement).log() @ weights
+        # Platt's one imagined mistake: a few photos, all right, do not prove certainty.
+        doubt = -(1 - score).log() @ weights / photos
+        return float((surprise + wrong_labels / _USUAL_WRONG_LABEL_SHARE).min() + doubt)
 
     return min((typical_gap * torch.logspace(-2, 1, 121)).tolist(), key=loss)
 

@@ -4,31 +4,28 @@ Tensor files never change. A save writes the new ones, replaces `model.json` in 
 then deletes what is no longer named, so the folder always holds one whole state.
 """
 
-import hashlib
 import json
 import os
-import re
 from collections.abc import Container
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-from torch import Tensor
+from filelock import FileLock
 
-from sril.errors import SrilError, first_line
-from sril.files import PARTIAL_SUFFIX, put_in_place, remove, scratch_beside, write_json
+from sril import progress
+from sril.errors import SrilError, count, first_line
+from sril.files import PARTIAL_SUFFIX, remove, write_json
+from sril.learner.migrations import FORMAT_VERSION, migrate
 from sril.learner.state import Record, State
+from sril.learner.tensor_files import TENSOR_FILE, TensorFiles, damaged
 from sril.locks import waited_for
 from sril.version import __version__
 
 FORMAT = "sril-model"
-FORMAT_VERSION = 1
 INDEX = "model.json"
 _LOCK = ".sril-lock"
-_TENSOR_FILE = re.compile(r"sril-[0-9a-f]{32}\.safetensors")
 _DESKTOP_CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
@@ -54,8 +51,18 @@ def locked(folder: Path) -> AbstractContextManager[None]:
     return waited_for(folder.resolve() / _LOCK, f"with {folder}")
 
 
-def write_states(folder: Path, states: list[State], replaceable: Container[str] | None) -> str:
-    """Save `states`, newest first, over one of the `replaceable` revisions (None for any)."""
+def write_states(
+    folder: Path,
+    states: list[State],
+    replaceable: Container[str] | None,
+    files: TensorFiles | None = None,
+) -> str:
+    """Save `states`, newest first, over one of the `replaceable` revisions (None for any).
+
+    `files` are those that the states were read from or last written to.
+    """
+    files = files or TensorFiles()
+    files.keep_only(state.tensors for state in states)
     holds_model(folder)
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
@@ -66,16 +73,16 @@ def write_states(folder: Path, states: list[State], replaceable: Container[str] 
                 "load it and learn again, or save with overwrite=True"
             )
         try:
-            written: dict[Any, str] = {}
+            entries = [
+                {**state.record.model_dump(), "files": files.write(folder.resolve(), state.tensors)}
+                for state in states
+            ]
             index = {
                 "format": FORMAT,
                 "format_version": FORMAT_VERSION,
                 "written_by": __version__,
                 "revision": uuid4().hex,
-                "states": [
-                    {**state.record.model_dump(), "files": _write_tensors(folder, state, written)}
-                    for state in states
-                ],
+                "states": entries,
             }
             _sync(folder)
             write_json(folder / INDEX, index)
@@ -85,35 +92,37 @@ def write_states(folder: Path, states: list[State], replaceable: Container[str] 
     return str(index["revision"])
 
 
-def read_states(folder: Path, briefly: bool) -> tuple[list[State], str]:
-    """The states, newest first, and their revision. Takes no lock, so read-only folders open.
-
-    `briefly` is for a command that only predicts: it skips the undo history and maps the files,
-    so that stored embeddings and images take no memory.
-    """
-    index = _read_index(folder)
-    loaded: dict[str, dict[str, Tensor]] = {}
-    states = []
+def read_states(folder: Path, files: TensorFiles) -> tuple[list[State], str]:
+    """The states, newest first, and their revision. Waits for no lock; read-only folders open."""
+    index, states = _read_index(folder), list[State]()
+    loaded: dict[str, dict[str, Any]] = {}
     try:
-        for entry in index["states"][: 1 if briefly else None]:
-            tensors: dict[str, Tensor] = {}
+        for entry in index["states"]:
+            tensors: dict[str, Any] = {}
             for name in entry["files"]:
                 if name not in loaded:
-                    loaded[name] = _read_tensors(folder / name, briefly)
+                    loaded[name] = files.read(folder.resolve() / name, is_current=not states)
                 tensors |= loaded[name]
-            record = Record.parse({k: v for k, v in entry.items() if k != "files"}, "entry")
-            states.append(State(record, tensors))
+            values = {key: value for key, value in entry.items() if key != "files"}
+            migrate(index["format_version"], values, tensors)
+            states.append(State(Record.parse(values, "entry"), tensors))
     except FileNotFoundError:
         if _read_index(folder)["revision"] != index["revision"]:  # A save overtook this read.
-            return read_states(folder, briefly)
+            return read_states(folder, files)
         raise damaged(folder, f"{name} is missing") from None
     except (SrilError, KeyError, TypeError, ValueError) as error:
         raise damaged(folder, first_line(error)) from None
+    _finish_interrupted_save(folder)
     return states, index["revision"]
 
 
-def damaged(folder: Path, problem: str) -> SrilError:
-    return SrilError(f"the model in {folder} is damaged: {problem}; restore it from a copy")
+def _finish_interrupted_save(folder: Path) -> None:
+    """A `forget` that was killed just after its save has left the photos in unnamed files."""
+    with suppress(OSError):  # The folder is read-only, or a writer is at work and will tidy it.
+        if _unnamed(folder):
+            with FileLock(folder.resolve() / _LOCK, is_singleton=True).acquire(timeout=0):
+                if deleted := _delete_unnamed(folder):
+                    progress.note(f"Deleted {count(deleted, 'file')} that an earlier command left.")
 
 
 def _read_index(folder: Path) -> dict[str, Any]:
@@ -134,71 +143,42 @@ def _read_index(folder: Path) -> dict[str, Any]:
         )
     states = index.get("states")
     whole = isinstance(states, list) and states and all(_names_files(entry) for entry in states)
-    if version != FORMAT_VERSION or not whole or "revision" not in index:
+    if version not in range(1, FORMAT_VERSION + 1) or not whole or "revision" not in index:
         raise damaged(folder, f"{INDEX} is incomplete")
     return index
 
 
 def _names_files(entry: Any) -> bool:
     files = entry.get("files") if isinstance(entry, dict) else None
-    return isinstance(files, list) and all(_TENSOR_FILE.fullmatch(str(name)) for name in files)
-
-
-def _name_for(path: Path) -> str:
-    with path.open("rb") as file:
-        return f"sril-{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}.safetensors"
-
-
-def _write_part(folder: Path, tensors: dict[str, Tensor]) -> str:
-    """Straight to the disk: as bytes, the tensors would be in memory three times over."""
-    with scratch_beside(folder / INDEX) as scratch:
-        # safetensors writes through a private file of its own, which a kill would leave behind.
-        scratch.mkdir()
-        partial = scratch / "tensors"
-        try:
-            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, partial)
-        except SafetensorError as error:
-            raise OSError(first_line(error)) from None
-        with suppress(OSError):  # Some shares have no permissions.
-            partial.chmod(scratch.stat().st_mode & 0o666)
-        target = folder / _name_for(partial)
-        if not (target.exists() and _name_for(target) == target.name):
-            put_in_place(partial, target)
-    return target.name
-
-
-def _write_tensors(folder: Path, state: State, written: dict[Any, str]) -> list[str]:
-    """One file for each part of the method, so that states share those that did not change."""
-    parts: dict[str, dict[str, Tensor]] = {}
-    for name, tensor in state.tensors.items():
-        part = name.split(".")[1] if name.count(".") > 1 else ""
-        parts.setdefault(part, {})[name] = tensor
-    files = []
-    for tensors in parts.values():
-        identity = tuple((name, t.data_ptr(), t.shape) for name, t in tensors.items())
-        if identity not in written:
-            written[identity] = _write_part(folder, tensors)
-        files.append(written[identity])
-    return files
-
-
-def _read_tensors(path: Path, briefly: bool) -> dict[str, Tensor]:
-    if _name_for(path) != path.name:
-        raise ValueError(f"{path.name} fails its checksum")
-    mapped = load_file(path)
-    return mapped if briefly else {name: tensor.clone() for name, tensor in mapped.items()}
+    return isinstance(files, list) and all(TENSOR_FILE.fullmatch(str(name)) for name in files)
 
 
 def _is_data_file(name: str) -> bool:
-    return name.endswith(PARTIAL_SUFFIX) or bool(_TENSOR_FILE.fullmatch(name))
+    return name.endswith(PARTIAL_SUFFIX) or bool(TENSOR_FILE.fullmatch(name))
 
 
-def _delete_unnamed(folder: Path) -> None:
+def _unnamed(folder: Path) -> list[Path]:
     states = _read_index(folder)["states"] if (folder / INDEX).exists() else []
     named = {name for entry in states for name in entry["files"]}
-    for path in folder.iterdir():
-        if _is_data_file(path.name) and path.name not in named:
+    return [
+        path for path in folder.iterdir() if _is_data_file(path.name) and path.name not in named
+    ]
+
+
+def _delete_unnamed(folder: Path) -> int:
+    """Returns how many went. Windows refuses to delete a file that any program has mapped."""
+    unnamed, stuck = _unnamed(folder), 0
+    for path in unnamed:
+        try:
             remove(path)
+        except PermissionError:
+            stuck += 1
+    if stuck:
+        progress.warn(
+            f"{folder} still holds {count(stuck, 'old file')} in use by a program, with anything "
+            "forgotten that is in them; close that program, and the next command deletes them"
+        )
+    return len(unnamed) - stuck
 
 
 def _sync(folder: Path) -> None:

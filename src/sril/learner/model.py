@@ -16,8 +16,10 @@ from sril.data.preprocessing import Preprocessing
 from sril.errors import SrilError
 from sril.learner import descriptors
 from sril.learner.calibration import Calibration, calibrate
+from sril.learner.judging import UNMEASURED, judge
+from sril.learner.migrations import without_tasks_but
 from sril.learner.state import KnownTask, Record, State, put_tensors, tensors_of
-from sril.learner.verdict import UNMEASURED, Verdict, judge
+from sril.learner.verdict import Verdict
 from sril.methods.base import Identity, MethodSettings, Task
 from sril.methods.registry import method_named
 from sril.methods.validation import Validation
@@ -169,11 +171,12 @@ class Model(nn.Module):
             seconds=time.monotonic() - started,
             stages=task.stages,
         )
-        self._take_validation(validation, index)
+        groups = self._take_validation(validation, index)
         verdict = judge(
             taught.labels.numpy(),
             before,
             taught.predicted.numpy(),
+            groups,
             {label: name for name, label in label_of.items()},
             len(known),
             self.method.validated_by,
@@ -204,6 +207,8 @@ class Model(nn.Module):
         self.taught.keys = self.taught.keys[stays]
         self.taught.labels = torch.from_numpy(new_label_of[taught_labels[stays]])
         gone, removed = int((~stays).sum()), int((~kept).sum())
+        history = without_tasks_but(record.history, {task.descriptor for task in tasks})
+        self.record = record.model_copy(update={"history": history})
         changes = {"classes": classes, "known_tasks": tuple(tasks)}
         self.note("forget", changes, photos=gone, removed_classes=removed)
         self._take_validation(validation, None)
@@ -221,13 +226,15 @@ class Model(nn.Module):
     def _photos_in(self, task: int | None) -> np.ndarray:
         return np.flatnonzero(np.isin(self.taught.labels.numpy(), self.labels_in(task)))
 
-    def _take_validation(self, validation: Validation | None, task: int | None) -> None:
+    def _take_validation(self, validation: Validation | None, task: int | None) -> np.ndarray:
+        """Keep its predictions and calibrate on it. Returns each measured photo's group."""
         predicted = torch.full_like(self.taught.labels, UNMEASURED)
+        groups = np.zeros(len(predicted), np.int64)
         if validation is not None:
             rows = self._photos_in(task)
             row_of = dict(zip(split_keys(self.taught.keys[rows].numpy()), rows, strict=True))
             measured = [int(row_of[key]) for key in split_keys(validation.keys.numpy())]
-            predicted[measured] = validation.predicted
+            predicted[measured], groups[measured] = validation.predicted, validation.groups.numpy()
         self.taught.predicted = predicted
         changes: dict[str, Any] = {}
         if not self.method.needs_identity:
@@ -239,3 +246,4 @@ class Model(nn.Module):
             tasks[task] = tasks[task].model_copy(update={"calibration": calibration})
             changes["known_tasks"] = tuple(tasks)
         self.record = self.record.model_copy(update=changes)
+        return groups

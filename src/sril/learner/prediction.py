@@ -1,7 +1,9 @@
 """From photos to labels, calibrated scores and the `unknown` flag."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import dataclass, field
+from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,11 +60,14 @@ class Decision(nn.Module):
 
 
 class Predictor:
+    """A copy of a model as it is now, which later updates leave alone. Threads may share it."""
+
     def __init__(self, view: View, execution: Execution) -> None:
         self.classes = view.classes
         self._side, self._preprocessing = view.image_size, view.preprocessing
         self._embedder = Embedder(view.encoder, execution)
-        self._decision = Decision(view)
+        self._decision = deepcopy(Decision(view))
+        self._network_in_use = Lock()
 
     def predict(self, photos: Photos, top: int) -> Iterator[Prediction]:
         return (prediction for _, prediction in self.with_photos(photos, top))
@@ -82,7 +87,8 @@ class Predictor:
         self, pixels: list[np.ndarray], top: int
     ) -> Iterator[tuple[list[Candidate], bool, float]]:
         batches = map(np.stack, chunks(pixels, self._embedder.batch_size(self._side)))
-        embeddings = torch.cat(list(self._embedder.stream(batches)))
+        with self._network_in_use:
+            embeddings = torch.cat(list(self._embedder.stream(batches)))
         with torch.no_grad():
             probabilities, unknown, familiarity = self._decision(embeddings)
         scores, labels = probabilities.topk(min(top, len(self.classes)))

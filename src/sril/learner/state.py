@@ -8,6 +8,7 @@ from sril.data.preprocessing import Preprocessing
 from sril.learner.calibration import Calibration
 from sril.networks.backbone import BackboneSpec
 from sril.settings import Settings
+from sril.training.execution import Precision
 
 
 class KnownTask(Settings):
@@ -19,8 +20,10 @@ class Record(Settings):
     method: str
     settings: dict[str, Any]
     backbone: BackboneSpec
-    preprocessing: Preprocessing = Preprocessing(colours="as-stored")
+    preprocessing: Preprocessing
     seed: int
+    precision: Precision | None = None
+    """The one that the user chose. None is the fastest on whichever machine opens the model."""
     classes: tuple[str, ...] = ()
     """By label. With task identity, a name appears once for each task that has it."""
     tasks: int = 0

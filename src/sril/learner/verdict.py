@@ -1,16 +1,17 @@
-"""What an update did to old and new classes, measured on photos that were not fitted."""
+"""What an update did to old and new classes, and its wording. `judging` measures it."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from sril.data.images import rows_by_class
 from sril.errors import SrilError, count
+from sril.learner.inventory import Inventory
+from sril.learner.listing import listed
 
-UNMEASURED = -1
+WEAK_BELOW = 70
+ENOUGH_PHOTOS = 5
+_LEAST_COLLAPSE = 20
 _LOSSES_SHOWN = 5
 _UNCALIBRATED = "With too few photos to calibrate on, scores are rough and nothing is unknown."
+Interval = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -19,23 +20,46 @@ class ClassLoss:
     before: float
     after: float
     lost_to: str
+    clear: bool = False
+    """Whether so many photos changed for the worse that chance is an unlikely cause."""
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.before:.0f}% to {self.after:.0f}%, mostly to {self.lost_to}"
+
+
+@dataclass(frozen=True)
+class WeakClass:
+    name: str
+    accuracy: float
+    photos: int
+    """How many it was measured on."""
+    taken_for: str
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """Accuracies are in per cent, and None where they could not be measured."""
+    """Accuracies are means over classes, in per cent, and None where nothing could be measured."""
 
     photos: int = 0
     added_classes: list[str] = field(default_factory=list)
     old_classes: int = 0
     repeats: int = 0
     skipped: list[str] = field(default_factory=list)
+    inventory: Inventory | None = None
+    dry_run: bool = False
     measured_by: str | None = None
     measured_photos: int = 0
     new_accuracy: float | None = None
+    new_interval: Interval | None = None
+    """A 95% interval, in which an unmeasured class may score anything."""
     old_accuracy: float | None = None
+    old_interval: Interval | None = None
     old_accuracy_before: float | None = None
     losses: list[ClassLoss] = field(default_factory=list)
+    """Every old class that lost accuracy, the largest loss first."""
+    weak_classes: list[WeakClass] = field(default_factory=list)
+    small_classes: list[str] = field(default_factory=list)
+    """Measured and not weak, but taught from too few photos for that to mean much."""
     unmeasured_classes: list[str] = field(default_factory=list)
     calibrated: bool = False
     task: str | None = None
@@ -50,6 +74,8 @@ class Verdict:
         return self.old_accuracy_before - self.old_accuracy
 
     def lines(self) -> list[str]:
+        if self.dry_run:
+            return ["This was a dry run, so nothing was learned."]
         repeats = f" Passed over {count(self.repeats, 'repeated photo')}." if self.repeats else ""
         if not self.photos:
             return [f"Nothing new to learn, so the model is unchanged.{repeats}"]
@@ -60,34 +86,38 @@ class Verdict:
         return [learned, *self.findings(), *([others] if self.other_tasks else [])]
 
     def findings(self) -> list[str]:
-        caveat = [] if self.calibrated else [_UNCALIBRATED]
+        return [*self._accuracies(), *self._doubts(), *([] if self.calibrated else [_UNCALIBRATED])]
+
+    def _accuracies(self) -> list[str]:
         if not self.measured_by:
-            return [
-                "Accuracy is not measured: there are too few distinct photos a class to set any "
-                "aside, or the method keeps none.",
-                *caveat,
-            ]
-        lines = [f"Measured by {self.measured_by}, on {count(self.measured_photos, 'photo')}:"]
+            return ["Accuracy is not measured: no photo could be set aside."]
+        photos = count(self.measured_photos, "photo")
+        lines = [f"Measured by {self.measured_by}, on {photos}; each class counts equally:"]
         if self.added_classes:
-            lines.append(f"  new classes: {_per_cent(self.new_accuracy)}")
+            lines.append(f"  new classes: {_per_cent(self.new_accuracy, self.new_interval)}")
         if self.old_classes:
-            before = f" (before: {_per_cent(self.old_accuracy_before)})"
-            lines.append(f"  old classes: {_per_cent(self.old_accuracy)}{before}")
-        lines += [
-            f"    {loss.name}: {loss.before:.0f}% to {loss.after:.0f}%, mostly to {loss.lost_to}"
-            for loss in self.losses
-        ]
-        if names := self.unmeasured_classes:
-            shown = ", ".join(names[:_LOSSES_SHOWN]) + (", ..." if names[_LOSSES_SHOWN:] else "")
-            lines.append(
-                f"  too few distinct photos to measure {count(len(names), 'class')}: {shown}"
-            )
-        return lines + caveat
+            now = _per_cent(self.old_accuracy, self.old_interval)
+            lines.append(f"  old classes: {now}; before: {_per_cent(self.old_accuracy_before)}")
+        return lines + [f"    {loss}" for loss in self.losses[:_LOSSES_SHOWN]]
+
+    def _doubts(self) -> list[str]:
+        weak = [f"{c.name} ({c.accuracy:.0f}%, taken for {c.taken_for})" for c in self.weak_classes]
+        lines = []
+        for heading, classes in (
+            (f"Weak, below {WEAK_BELOW}%", weak),
+            (f"Uncertain, with fewer than {ENOUGH_PHOTOS} photos", self.small_classes),
+            ("Not measured, with no distinct photo set aside", self.unmeasured_classes),
+        ):
+            if classes:
+                lines += [f"{heading}; add more photos of {count(len(classes), 'class')}:"]
+                lines += listed(classes)
+        return lines
 
     def __str__(self) -> str:
-        return "\n".join(self.lines())
+        return "\n".join([*(self.inventory.lines() if self.inventory else []), *self.lines()])
 
     def require_drop_at_most(self, limit: float) -> None:
+        """Refuse if the old classes together, or clearly one of them alone, would lose more."""
         if self.other_tasks:
             raise UpdateRefused("the drop on other tasks cannot be measured", self)
         if not self.old_classes:
@@ -97,6 +127,10 @@ class Verdict:
         if self.drop > limit:
             problem = f"old classes would lose {self.drop:.1f} points, past the limit of {limit:g}"
             raise UpdateRefused(problem, self)
+        for loss in self.losses:
+            if loss.clear and loss.before - loss.after > max(limit, _LEAST_COLLAPSE):
+                fall = f"from {loss.before:.0f}% to {loss.after:.0f}%"
+                raise UpdateRefused(f"the class {loss.name!r} would collapse {fall}", self)
 
 
 class UpdateRefused(SrilError):
@@ -107,45 +141,7 @@ class UpdateRefused(SrilError):
         self.verdict = verdict
 
 
-def judge(
-    labels: np.ndarray,
-    before: np.ndarray,
-    after: np.ndarray,
-    classes: dict[int, str],
-    first_new_label: int,
-    measured_by: str,
-) -> Verdict:
-    """Compare each photo's unfitted prediction before and after an update to `classes`."""
-    measured, is_old = after != UNMEASURED, labels < first_new_label
-    added = [name for label, name in classes.items() if label >= first_new_label]
-    # Before and after are compared on the same photos, where there are any.
-    paired = measured & (before != UNMEASURED)
-    losses = []
-    paired_rows = np.flatnonzero(paired)
-    for label, positions in rows_by_class(labels[paired]).items():
-        rows = paired_rows[positions]
-        was, now = before[rows] == label, after[rows] == label
-        if now.sum() < was.sum():
-            rival = Counter(after[rows][was & ~now].tolist()).most_common(1)[0][0]
-            shares = 100 * float(was.mean()), 100 * float(now.mean())
-            losses.append(ClassLoss(classes[label], *shares, classes[rival]))
-    covered = set(labels[measured].tolist())
-
-    def accuracy(predicted: np.ndarray, rows: np.ndarray) -> float | None:
-        return 100 * float((predicted == labels)[rows].mean()) if rows.any() else None
-
-    return Verdict(
-        added_classes=added,
-        old_classes=len(classes) - len(added),
-        measured_by=measured_by if measured.any() else None,
-        measured_photos=int(measured.sum()),
-        new_accuracy=accuracy(after, measured & ~is_old),
-        old_accuracy=accuracy(after, paired if paired.any() else measured & is_old),
-        old_accuracy_before=accuracy(before, paired),
-        losses=sorted(losses, key=lambda loss: loss.after - loss.before)[:_LOSSES_SHOWN],
-        unmeasured_classes=[name for label, name in classes.items() if label not in covered],
-    )
-
-
-def _per_cent(accuracy: float | None) -> str:
-    return "not measured" if accuracy is None else f"{accuracy:.1f}%"
+def _per_cent(accuracy: float | None, interval: Interval | None = None) -> str:
+    if accuracy is None:
+        return "not measured"
+    return f"{accuracy:.1f}%" + (" (likely {:.0f} to {:.0f})".format(*interval) if interval else "")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from sril.methods.ridge import divided
+from sril.methods.ridge import solve_ridge
 from sril.networks.classifiers import Linear
 
 _PENALTY_FOR_A_FEATURE_AN_IMAGE = 0.3
@@ -65,7 +65,7 @@ class ClassStatistics(nn.Module):
         inputs.addr_(input_sum, input_sum, alpha=-1 / count)
         cross.addr_(input_sum, change_sum, alpha=-1 / count)
         changes.addr_(change_sum, change_sum, alpha=-1 / count)
-        slopes = divided(cross, inputs, _DRIFT_PENALTY * _mean_variance(inputs))
+        slopes = solve_ridge(cross, inputs, _DRIFT_PENALTY * _mean_variance(inputs))
         self.means += change_sum / count + (self.means - origin - input_sum / count) @ slopes
         unexplained = changes.addmm_(cross.T, slopes, alpha=-1)
         slopes.diagonal().add_(1)
@@ -79,7 +79,7 @@ class ClassStatistics(nn.Module):
         # With one image a class there is no scatter, and the means' own spread sets the scale.
         variance = _mean_variance(self.scatter) + 1e-3 * float(offsets.square().mean())
         penalty = variance * max(_PENALTY_FOR_A_FEATURE_AN_IMAGE / rows_a_feature, 0.01)
-        weights = divided(offsets.T, self.scatter, penalty).T
+        weights = solve_ridge(offsets.T, self.scatter, penalty).T
         separation = float((offsets * weights).sum(1).mean())
         weights = weights * (scale / separation if separation > 0 else 0)
         return Linear(weights, -((centre + offsets / 2) * weights).sum(1))

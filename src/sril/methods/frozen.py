@@ -1,25 +1,33 @@
 """What the closed-form methods share: a frozen backbone, and each photo's hash and embedding.
 
-Rows are kept in hash order and every update refits from all of them, so the model does not depend
-on the order in which photos arrived.
+Every choice among photos goes by their hashes, so that, rounding apart, the model does not depend
+on the order in which they arrived.
 """
 
-from typing import ClassVar, Literal
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sril.data.images import KEY_BYTES, surviving
+from sril.data.images import KEY_BYTES, rows_by_class, surviving
+from sril.methods.archive import Embeddings
 from sril.methods.base import Method, MethodSettings, Task
-from sril.methods.near_duplicates import FOLDS, assign_folds
+from sril.methods.near_duplicates import (
+    FOLDS,
+    MOST_CLUSTERED,
+    assign_folds,
+    similar_groups,
+    typical_distance,
+)
 from sril.methods.samples import Samples
 from sril.methods.validation import Validation
 from sril.networks.backbone import Backbone
 from sril.networks.classifiers import ROWS_AT_ONCE, Classifier
 from sril.networks.encoders import PooledLayers, UnitEmbedding
 
-_ENOUGH_TO_VALIDATE = 4000
+_UNGROUPED = -1
 
 
 class FrozenSettings(MethodSettings):
@@ -28,50 +36,59 @@ class FrozenSettings(MethodSettings):
 
 
 class Frozen(Method):
-    """Subclasses write `new_classifier` and `fit`."""
+    """Subclasses write `new_classifier` and `fitter`."""
 
     settings: FrozenSettings
     trains_weights = False
     validated_by = "cross-validation that keeps near-duplicates together"
     classifier_name: ClassVar[str]
-    embeddings: Tensor
     labels: Tensor
     keys: Tensor
+    groups: Tensor
+    """Each photo's group of near-duplicates, numbered within its class."""
+    grouped_at: Tensor
+    """The typical distance between photos for which `groups` holds."""
 
     def __init__(self, settings: FrozenSettings, backbone: Backbone) -> None:
         super().__init__(settings, backbone)
         self.backbone = backbone.requires_grad_(False)
-        self.register_buffer("embeddings", torch.zeros(0, 0, dtype=torch.float16))
+        # A model folder reads what is under this name only to learn or forget.
+        self.archive: Any = nn.ModuleDict({"embeddings": Embeddings()})
         self.register_buffer("labels", torch.zeros(0, dtype=torch.int64))
         self.register_buffer("keys", torch.zeros(0, KEY_BYTES, dtype=torch.uint8))
+        self.register_buffer("groups", torch.zeros(0, dtype=torch.int32))
+        self.register_buffer("grouped_at", torch.zeros(()))
         self.classifier = self.new_classifier()
 
     def new_classifier(self) -> Classifier:
         """An unfitted classifier, for saved tensors to be put into."""
         raise NotImplementedError
 
-    def fit(self, samples: Samples, seed: int) -> Classifier:
+    def fitter(self, samples: Samples, seed: int) -> Callable[[np.ndarray], Classifier]:
+        """A function from a mask over `samples` to a classifier fitted on all the others.
+
+        Cross-validation calls it for each fold, so work that the folds share belongs outside it.
+        """
         raise NotImplementedError
 
     def learn(self, task: Task) -> Validation | None:
-        images = task.images[np.lexsort(task.images.keys.T[::-1])]
-        rows = task.embed(self.encoder(), images, dtype=torch.float16)
-        keys = np.concatenate([self.keys.numpy(), images.keys])
-        order = torch.from_numpy(np.lexsort(keys.T[::-1]))
-        if len(self.keys):
-            old_places, new_places = order.argsort().split([len(self.keys), len(rows)])
-            rows = rows.new_empty(len(order), rows.shape[1]).index_copy_(0, new_places, rows)
-            rows.index_copy_(0, old_places, self.embeddings)
-        self.embeddings, self.keys = rows, torch.from_numpy(keys)[order]
-        self.labels = torch.cat([self.labels, torch.from_numpy(images.labels)])[order]
+        images = task.images[_by_hash(task.images.keys)]
+        self.archive.embeddings.append(task.embed(self.encoder(), images, dtype=torch.float16))
+        self.keys = torch.cat([self.keys, torch.from_numpy(images.keys)])
+        self.labels = torch.cat([self.labels, torch.from_numpy(images.labels)])
+        self.groups = nn.functional.pad(self.groups, (0, len(images)), value=_UNGROUPED)
         return self._refit_and_validate(task)
 
     def forget(self, new_label_of: np.ndarray, photos: set[bytes], task: Task) -> Validation | None:
-        labels = new_label_of[self.labels.numpy()]
-        stays = surviving(self.keys.numpy(), labels, photos)
-        self.embeddings, self.keys = self.embeddings[stays], self.keys[stays]
-        self.labels = torch.from_numpy(labels[stays])
+        labels, order = new_label_of[self.labels.numpy()], _by_hash(self.keys.numpy())
+        kept = order[surviving(self.keys.numpy(), labels, photos)[order]]
+        self.archive.embeddings.keep(kept)
+        self.keys, self.labels = self.keys[kept], torch.from_numpy(labels[kept])
+        self.groups = self.groups.new_full((len(kept),), _UNGROUPED)
         return self._refit_and_validate(task)
+
+    def make_room(self, tensors: Mapping[str, Tensor]) -> None:
+        self.archive.embeddings.make_room(tensors, "archive.embeddings.")
 
     def encoder(self) -> nn.Module:
         kind = PooledLayers if self.settings.features == "layers" else UnitEmbedding
@@ -86,17 +103,42 @@ class Frozen(Method):
 
     @torch.no_grad()
     def _refit_and_validate(self, task: Task) -> Validation | None:
-        # The last part of a row is the backbone's own embedding, which tells scenes apart best.
-        final = self.embeddings[:, -self.backbone.width :]
-        folds = assign_folds(final, self.labels.numpy(), self.keys.numpy())
-        samples = Samples.of(self.embeddings, self.labels, task.classes, folds)
-        self.classifier = self.fit(samples, task.seed)
+        order, stored = _by_hash(self.keys.numpy()), self.archive.embeddings
+        self._regroup(order)
+        labels, groups = self.labels[order], self.groups[order]
+        folds = assign_folds(groups.numpy(), labels.numpy(), self.keys[order].numpy())
+        samples = Samples(stored, torch.from_numpy(order), labels, folds, task.classes)
+        fit_without = self.fitter(samples, task.seed)
+        self.classifier = fit_without(np.zeros(len(samples), bool))
         parts: list[Validation] = []
-        for fold in range(FOLDS):
-            held = folds == fold
-            if held.any() and sum(len(part.labels) for part in parts) < _ENOUGH_TO_VALIDATE:
-                unbiased = self.fit(samples.where(~held), task.seed)
-                for rows in torch.from_numpy(np.flatnonzero(held)).split(ROWS_AT_ONCE):
-                    stored = self.embeddings[rows], self.keys[rows], self.labels[rows]
-                    parts.append(Validation.of(unbiased, *stored))
+        for held in (folds == fold for fold in range(FOLDS)):
+            if held.any():
+                unbiased = fit_without(held)
+                for rows in samples.rows[held].split(ROWS_AT_ONCE):
+                    part = Validation.of(unbiased, stored[rows], self.keys[rows], self.labels[rows])
+                    parts.append(part._replace(groups=self.groups[rows]))
         return Validation(*map(torch.cat, zip(*parts, strict=True))) if parts else None
+
+    def _regroup(self, order: np.ndarray) -> None:
+        """Find the near-duplicates in each class that has new photos."""
+
+        def scenes(rows: np.ndarray) -> Tensor:
+            """A row ends with the backbone's own embedding, which tells scenes apart best."""
+            return self.archive.embeddings.read(rows, slice(-self.backbone.width, None))
+
+        # Rounded to half an octave, it seldom changes, and then the other classes' groups stand.
+        typical = torch.tensor(typical_distance(scenes(order[:MOST_CLUSTERED])))
+        typical = (typical.square().log2().round() / 2).exp2()
+        groups = self.groups.numpy().copy()
+        if typical != self.grouped_at:
+            groups[:] = _UNGROUPED
+        for positions in rows_by_class(self.labels.numpy()[order]).values():
+            rows = order[positions]
+            if groups[rows].min() == _UNGROUPED:
+                for number, group in enumerate(similar_groups(scenes(rows), float(typical), FOLDS)):
+                    groups[rows[group]] = number
+        self.groups, self.grouped_at = torch.from_numpy(groups), typical
+
+
+def _by_hash(keys: np.ndarray) -> np.ndarray:
+    return np.lexsort(np.ascontiguousarray(keys).view(">u8").T[::-1])

@@ -1,6 +1,7 @@
 """Grouping photos that are nearly the same, so that none is measured against its own twin."""
 
 import math
+from bisect import bisect
 
 import numpy as np
 import torch
@@ -11,7 +12,9 @@ from sril.networks.backbone import unit
 
 FOLDS = 5
 ALWAYS_FITTED = -1
-_MOST_CLUSTERED = 1000
+MOST_CLUSTERED = 1000
+_ENOUGH_TO_VALIDATE = 4000
+_ENOUGH_OF_A_CLASS = 10
 # Photos are one shot if they are closer than either share of the typical distance between photos.
 _SHARE_OF_ALL = 0.1
 _SHARE_OF_CLASS = 0.3
@@ -19,7 +22,7 @@ _SHARE_OF_CLASS = 0.3
 
 def typical_distance(embeddings: Tensor) -> float:
     """The root mean square distance between two photos, from an even sample of them."""
-    directions = unit(embeddings[:: math.ceil(len(embeddings) / _MOST_CLUSTERED)].float())
+    directions = unit(embeddings[:: math.ceil(len(embeddings) / MOST_CLUSTERED)].float())
     return float((2 * directions.var(0, correction=0).sum()).sqrt())
 
 
@@ -31,7 +34,7 @@ def similar_groups(embeddings: Tensor, typical: float, group_size: int) -> list[
     """
     from scipy.cluster.hierarchy import fcluster, linkage
 
-    sample = unit(embeddings[:_MOST_CLUSTERED].float())
+    sample = unit(embeddings[:MOST_CLUSTERED].float())
     groups = np.zeros(len(sample), np.int64)
     if len(sample) > 1:
         same_shot = max(_SHARE_OF_ALL * typical, _SHARE_OF_CLASS * typical_distance(sample))
@@ -43,24 +46,39 @@ def similar_groups(embeddings: Tensor, typical: float, group_size: int) -> list[
         )
         tree = linkage(torch.pdist(unit(sums)).numpy(), "ward")
         groups = fcluster(tree, wanted, "maxclust")[groups]
-    rest = embeddings[_MOST_CLUSTERED:].split(_MOST_CLUSTERED)
+    rest = embeddings[MOST_CLUSTERED:].split(MOST_CLUSTERED)
     nearest = torch.cat([(rows.float() @ sample.T).argmax(1) for rows in rest]).numpy()
     members = rows_by_class(np.concatenate([groups, groups[nearest]])).values()
     return sorted(members, key=lambda rows: rows[0])
 
 
-def assign_folds(embeddings: Tensor, labels: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """Each photo's fold. A class with a single group cannot be measured, and is always fitted."""
-    folds = np.full(len(labels), ALWAYS_FITTED)
-    typical = typical_distance(embeddings)
+def assign_folds(groups: np.ndarray, labels: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Each photo's fold, given its group's number within its class.
+
+    A class with a single group cannot be measured, and is always fitted. So are most groups of
+    large classes once there are photos enough, which keeps the cost level and every class in.
+    """
+    folds, quota = np.full(len(labels), ALWAYS_FITTED), _quota(np.bincount(labels))
     for rows in rows_by_class(labels).values():
-        groups = similar_groups(embeddings[rows], typical, group_size=FOLDS)
-        if len(groups) == 1:
+        members = list(rows_by_class(groups[rows]).values())
+        if len(members) == 1:
             continue
+        if len(rows) > quota:
+            members.sort(key=lambda group: len(group) > quota)
+            members = members[: np.searchsorted(np.cumsum(list(map(len, members))), quota) + 1]
         # Starting from a hash spreads the classes' largest groups over the folds.
         start, sizes = int(keys[rows[0], -1]), np.zeros(FOLDS, np.int64)
-        for group in sorted(groups, key=len, reverse=True):
+        for group in sorted(members, key=len, reverse=True):
             emptiest = int(sizes.argmin())
             sizes[emptiest] += len(group)
             folds[rows[group]] = (start + emptiest) % FOLDS
     return folds
+
+
+def _quota(class_sizes: np.ndarray) -> int:
+    """The most photos to measure in a class, so that all classes together give about enough."""
+    quotas = range(_ENOUGH_OF_A_CLASS, _ENOUGH_TO_VALIDATE)
+    too_many = bisect(
+        quotas, _ENOUGH_TO_VALIDATE, key=lambda most: class_sizes.clip(max=most).sum()
+    )
+    return quotas[max(too_many - 1, 0)]

@@ -1,12 +1,15 @@
 """RanPAC's ridge head on random features (McDonnell et al., NeurIPS 2023), without adapters."""
 
+from collections.abc import Callable
+
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
 from sril.methods.frozen import Frozen, FrozenSettings
-from sril.methods.ridge import Gram
+from sril.methods.ridge import Ridge
 from sril.methods.samples import Samples
 from sril.networks.classifiers import Classifier, RandomRidge
 from sril.training.randomness import generator
@@ -31,33 +34,24 @@ class RanPac(Frozen):
     def new_classifier(self) -> Classifier:
         return RandomRidge()
 
-    def fit(self, samples: Samples, seed: int) -> Classifier:
+    def fitter(self, samples: Samples, seed: int) -> Callable[[np.ndarray], Classifier]:
         shape = samples.width, self.settings.random_features
         projection = torch.randn(shape, generator=generator(seed, "projection"))
-        penalty = self.settings.penalty or _best_penalty(samples, projection)
-        weights = _gram(samples, projection).regress(penalty, samples.labels, samples.classes)
-        return RandomRidge(projection, weights.float())
+
+        def features(rows: Tensor) -> Tensor:
+            return (samples.embeddings(rows) @ projection).relu().double()
+
+        ridge = Ridge(features, samples.labels, samples.classes, projection.shape[1])
+        penalty = self.settings.penalty or _best_penalty(samples, features, ridge)
+        return lambda held: RandomRidge(projection, ridge.without(held)(penalty).float())
 
 
-def _gram(samples: Samples, projection: Tensor) -> Gram:
-    def features(part: slice) -> Tensor:
-        return (samples.embeddings(part) @ projection).relu().double()
-
-    return Gram(features, len(samples), projection.shape[1])
-
-
-def _best_penalty(samples: Samples, projection: Tensor) -> float:
+def _best_penalty(samples: Samples, features: Callable[[Tensor], Tensor], ridge: Ridge) -> float:
     """By squared error on one fold. The paper splits the newest task, so its order matters."""
     held = (samples.folds == samples.folds.max()) & (samples.folds >= 0)
     if held.all() or not held.any():
         return _PENALTY_WITHOUT_VALIDATION
-    fitted, scored = samples.where(~held), samples.where(held)
-    gram = _gram(fitted, projection)
-    features = (scored.embeddings(slice(_MOST_SCORED)) @ projection).relu().double()
-    targets = F.one_hot(scored.labels[:_MOST_SCORED], samples.classes).double()
-
-    def error(penalty: float) -> float:
-        weights = gram.regress(penalty, fitted.labels, samples.classes)
-        return float(F.mse_loss(features @ weights, targets))
-
-    return min(_PENALTIES, key=error)
+    rows = torch.from_numpy(np.flatnonzero(held)[:_MOST_SCORED])
+    scored, targets = features(rows), F.one_hot(samples.labels[rows], samples.classes).double()
+    weights_at = ridge.without(held)
+    return min(_PENALTIES, key=lambda each: float(F.mse_loss(scored @ weights_at(each), targets)))

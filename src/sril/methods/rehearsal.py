@@ -199,5 +199,8 @@ class Rehearsal(Trained):
         directions = Samples.of(unit(embedded[:, -width:]), labels, task.classes)
         self.nearest_mean = NearestMean(directions.class_means())
         if self.settings.classifier == "discriminant":
-            pooled = Samples.of(embedded[:, :-width], labels, task.classes)
-            self.discriminant = fit_discriminant(pooled)
+            # A photo and its mirror image are one sample, so a small class still counts as small.
+            pooled = embedded[:, :-width].unflatten(0, (len(views), -1)).mean(0)
+            self.discriminant = fit_discriminant(
+                Samples.of(pooled, self.memory.labels, task.classes)
+            )

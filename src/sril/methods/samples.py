@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sril.methods.archive import Embeddings
 from sril.methods.near_duplicates import ALWAYS_FITTED
 from sril.networks.classifiers import ROWS_AT_ONCE
 
@@ -14,17 +15,15 @@ from sril.networks.classifiers import ROWS_AT_ONCE
 class Samples:
     """Some of the stored embeddings, which are read a slice at a time and never copied whole."""
 
-    stored: Tensor
+    stored: Tensor | Embeddings
     rows: Tensor
     labels: Tensor
     folds: np.ndarray
     classes: int
 
     @classmethod
-    def of(
-        cls, stored: Tensor, labels: Tensor, classes: int, folds: np.ndarray | None = None
-    ) -> "Samples":
-        folds = np.full(len(labels), ALWAYS_FITTED) if folds is None else folds
+    def of(cls, stored: Tensor, labels: Tensor, classes: int) -> "Samples":
+        folds = np.full(len(labels), ALWAYS_FITTED)
         return cls(stored, torch.arange(len(labels)), labels, folds, classes)
 
     def __len__(self) -> int:
@@ -38,12 +37,16 @@ class Samples:
         picked = self.rows[chosen], self.labels[chosen], self.folds[chosen]
         return Samples(self.stored, *picked, self.classes)
 
-    def embeddings(self, part: slice = slice(None)) -> Tensor:
+    def embeddings(self, part: slice | Tensor = slice(None)) -> Tensor:
         return self.stored[self.rows[part]].float()
 
-    def class_means(self) -> Tensor:
+    def class_sums(self) -> Tensor:
         sums = torch.zeros(self.classes, self.width)
         for start in range(0, len(self), ROWS_AT_ONCE):
             part = slice(start, start + ROWS_AT_ONCE)
             sums.index_add_(0, self.labels[part], self.embeddings(part))
-        return sums / self.labels.bincount(minlength=self.classes).clamp(min=1)[:, None]
+        return sums
+
+    def class_means(self) -> Tensor:
+        counts = self.labels.bincount(minlength=self.classes)
+        return self.class_sums() / counts.clamp(min=1)[:, None]

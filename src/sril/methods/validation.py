@@ -19,6 +19,8 @@ class Validation(NamedTuple):
     top_logits: Tensor
     """Each photo's highest logits, best first. The rest add next to nothing to a softmax."""
     familiarity: Tensor
+    groups: Tensor
+    """Photos of one class and one group are near-duplicates, and so no independent evidence."""
 
     @classmethod
     @torch.no_grad()
@@ -28,4 +30,5 @@ class Validation(NamedTuple):
             logits, familiarity = classifier(chunk.float())
             best = logits.topk(min(_LOGITS_KEPT, logits.shape[1]))
             parts.append((best.indices[:, 0], best.values, familiarity))
-        return cls(keys, labels, *map(torch.cat, zip(*parts, strict=True)))
+        predicted, top_logits, familiarity = map(torch.cat, zip(*parts, strict=True))
+        return cls(keys, labels, predicted, top_logits, familiarity, torch.arange(len(labels)))

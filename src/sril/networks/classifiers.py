@@ -1,5 +1,7 @@
 """Classifiers over embeddings: what predicts, is evaluated and is exported."""
 
+from itertools import zip_longest
+
 import torch
 from torch import Tensor, nn
 
@@ -102,34 +104,42 @@ class NearestMean(_Fitted):
 
 
 class Discriminant(_Fitted):
-    """Gaussian classes of one covariance, with equal priors."""
+    """Linear logits, and a familiarity that falls with the distance from the chosen class."""
 
-    rough_temperature = 100.0
+    rough_temperature = 0.1
     means: Tensor
+    """(classes, width)"""
     weights: Tensor
     biases: Tensor
     axes: Tensor
-    """Projects onto the directions that separate classes, in units of within-class spread."""
+    """(width, axes): the directions that separate classes, in units of within-class spread."""
+    typical: Tensor
+    """(classes,): how far a new photo tends to lie, in proportion. Small classes have more room."""
+    powers: Tensor
+    """The exponents on the squared plain distance, and on the squared gap to the runner-up."""
 
-    def __init__(
-        self,
-        means: Tensor | None = None,
-        weights: Tensor | None = None,
-        biases: Tensor | None = None,
-        axes: Tensor | None = None,
-    ) -> None:
-        super().__init__(means=means, weights=weights, biases=biases, axes=axes)
+    def __init__(self, *tensors: Tensor) -> None:
+        """Takes the six tensors in the order above, or none."""
+        names = ("means", "weights", "biases", "axes", "typical", "powers")
+        super().__init__(**dict(zip_longest(names, tensors)))
 
     def forward(self, embedding: Tensor) -> tuple[Tensor, Tensor]:
-        """Familiarity falls with the distance from the chosen class's mean, measured two ways.
+        """The distance from the chosen class's mean is measured two ways.
 
-        Along the axes it exposes a look-alike. With few classes there are few axes, and only the
-        plain distance exposes something altogether different.
+        Along the axes it exposes a look-alike, the more so where the runner-up's mean is close.
+        With few classes there are few axes, and only the plain distance exposes something
+        altogether different.
         """
-        logits = self.logits(embedding)
-        offset = embedding - self.means[logits.argmax(1)]
-        along_axes = ((offset @ self.axes).square().sum(1) + self.axes.shape[1]).sqrt()
-        return logits, -along_axes * offset.square().sum(1) ** 0.25
+        logits, floor = self.logits(embedding), self.axes.shape[1]
+        best = logits.topk(min(2, len(self.means))).indices
+        mean = self.means[best[:, 0]]
+        offset, gap = embedding - mean, self.means[best[:, -1]] - mean
+        along_axes, to_rival = (
+            (each @ self.axes).square().sum(1) + floor for each in (offset, gap)
+        )
+        plain = offset.square().sum(1)
+        distance = along_axes.sqrt() * plain ** self.powers[0] / to_rival ** self.powers[1]
+        return logits, -distance / self.typical[best[:, 0]]
 
     def logits(self, embedding: Tensor) -> Tensor:
         return embedding @ self.weights.T + self.biases

@@ -35,7 +35,8 @@ class Execution(Settings):
             if compile:
                 raise SrilError(f"no compiler for {place} was found; leave `compile` unset")
             compile = False
-        precision = precision or ("bfloat16" if _has_bfloat16(place) else "float32")
+        if precision in (None, "auto"):
+            precision = "bfloat16" if _has_bfloat16(place) else "float32"
         return cls.parse({"device": str(place), "precision": precision, "compile": compile})
 
     @property
