@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from listings import touch
 from PIL import Image
 from scipy.io import savemat
 from support import pictures, write_photos
@@ -65,6 +66,14 @@ def test_each_layout_gives_both_subsets(layout):
         assert benchmark.class_names == SUBSETS[name]
         assert np.array_equal(benchmark.train.read(), benchmark.test.read())
     with pytest.raises(sril.SrilError, match="191 class folders"):
+        load_benchmark("imagenet1000", Path("data"), 8)
+
+
+@pytest.mark.parametrize("place", ["data", "data/train"])
+@pytest.mark.parametrize("has_val", [False, True])
+def test_the_official_archives_inner_tars_are_named(place, has_val):
+    touch(*(f"{place}/{wnid}.tar" for wnid in WNIDS[:3]), *["data/val/a.JPEG"] * has_val)
+    with pytest.raises(sril.SrilError, match=f"3 classes still packed.* into train/{WNIDS[0]}/"):
         load_benchmark("imagenet1000", Path("data"), 8)
 
 

@@ -269,6 +269,7 @@ def test_tiny_imagenet_is_scored_on_its_labelled_split():
             "images.txt": "1 cat/a.jpg\n2 cat/b.jpg\n3 dog/b.jpg",
             "train_test_split.txt": "1 1\n2 0\n3 1",
         },
+        {"Images.TXT": "1 cat/b.jpg\r", "Train_Test_Split.TXT": "1 0\r"},
         {"meta/train.txt": "cat/a\ndog/b", "meta/test.txt": "cat/b"},
         {"TrainImages.txt": "cat/a.jpg\ndog/b.jpg", "TestImages.txt": "cat/b.jpg"},
     ],
@@ -280,6 +281,23 @@ def test_lists_divide_class_folders_into_splits(files, level):
         write(f"d/{name}", text)
     assert found("d", level=level) == {"d/images/cat/a.jpg": "cat", "d/images/dog/b.jpg": "dog"}
     assert found("d", "test", level=level) == {"d/images/cat/b.jpg": "cat"}
+
+
+@pytest.mark.parametrize("paths", [None, "", "1 cat/a.jpg"])
+def test_a_split_list_that_cannot_be_followed_is_refused(paths):
+    touch("d/images/cat/a.jpg", "d/images/dog/b.jpg")
+    write("d/train_test_split.txt", "1 1", "2 0")
+    if paths is not None:
+        write("d/images.txt", paths)
+    with pytest.raises(SrilError, match=r"needs images\.txt"):
+        found("d")
+
+
+def test_a_faulty_label_file_beside_class_folders_is_named(capsys):
+    grid("cat,dog")
+    write("d/labels.csv", "path,label,split", "cat/a.jpg,cat,train", "dog/a.jpg,dog,tset")
+    assert classes("d") == ["cat", "dog"]
+    assert "labels.csv, line 3" in capsys.readouterr().err
 
 
 def test_a_link_to_itself_is_skipped(pets):

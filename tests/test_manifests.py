@@ -201,3 +201,10 @@ def test_too_many_rows_are_refused_before_any_is_parsed(monkeypatch):
     write("list.csv", *["a.jpg,cat"] * 2000)
     with pytest.raises(SrilError, match="more than 20 photos"):
         found("list.csv")
+
+
+def test_many_wrong_paths_give_the_cause_and_a_few_examples(command):
+    write("list.csv", *(f"gone/{n}.jpg,{n % 2}" for n in range(500)))
+    code, _, error = command("learn", "shop", "list.csv", "--backbone", "resnet8")
+    assert code == 1 and "gone/0.jpg does not exist" in error.replace("\\", "/")
+    assert "497 more" in error and len(error.splitlines()) < 8

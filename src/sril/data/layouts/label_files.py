@@ -34,7 +34,11 @@ def reconcile(folder: Folder, by_folder: Listing, request: Request) -> Listing:
     for place in (folder, *folder.photo_folders):
         try:
             by_file = _read_one_of(_named_tables(place), place, request)
-        except SrilError:  # Class folders need no label file, so one that is unusable is clutter.
+        except NoLabelsError:  # Such as a table of captions, or of class names.
+            continue
+        except SrilError as error:
+            warning = f"used the class folders alone, since {error}"
+            by_folder = replace(by_folder, warnings=(*by_folder.warnings, warning))
             continue
         if by_file is None:
             continue

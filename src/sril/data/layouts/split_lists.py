@@ -35,13 +35,20 @@ def _key(path: str) -> tuple[str, ...]:
 
 def _cub_lists(folder: Folder) -> _Lists:
     """`images.txt` gives each id's path, and `train_test_split.txt` 1 for training or 0."""
-    if not {_CUB_PATHS, _CUB_SPLITS} <= set(folder.files):
+    files = {name.casefold(): folder.place / name for name in folder.files}
+    if _CUB_SPLITS not in files:
         return {}
-    paths, flags = (_by_id(folder.place / name) for name in (_CUB_PATHS, _CUB_SPLITS))
+    paths = _by_id(files[_CUB_PATHS]) if _CUB_PATHS in files else {}
+    flags = _by_id(files[_CUB_SPLITS])
+    if not paths or flags.keys() - paths.keys():
+        raise SrilError(
+            f"{files[_CUB_SPLITS]} needs {_CUB_PATHS} beside it, with each photo's number and "
+            "path; to use every photo, move it out of the folder"
+        )
     lists: _Lists = {"train": set(), "test": set()}
     for number, path in paths.items():
         if flags.get(number) not in ("0", "1"):
-            raise SrilError(f"{folder.place / _CUB_SPLITS} needs a 0 or a 1 for the photo {number}")
+            raise SrilError(f"{files[_CUB_SPLITS]} needs a 0 or a 1 for the photo {number}")
         lists["train" if flags[number] == "1" else "test"].add(_key(path))
     return lists
 

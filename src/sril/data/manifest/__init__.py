@@ -22,7 +22,7 @@ def read_manifest(
     rows, warnings = read_rows(file)
     table = as_table(str(file), rows)
     require_few_enough(len(table.records))
-    columns, is_one_hot = _label_columns(file.name, table, must_name_labels)
+    columns, is_one_hot = _label_columns(file.name.casefold(), table, must_name_labels)
     chosen = labelled_rows(table, columns, is_one_hot, split, known_classes)
     for row, _ in chosen.rows:
         if not row.cell(table.path_column):

@@ -42,10 +42,11 @@ def _on_disk(start: Place, typed: str) -> Path | None:
     if not isinstance(start, Path):
         return None
     slashed = typed.replace("\\", "/")
-    for spelling in (typed, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))):
-        # Unlike Path.is_file, this is false for a name that is too long.
-        if os.path.isfile(path := start / spelling):  # noqa: PTH113
-            return path
+    accented = (unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))
+    for spelling in dict.fromkeys((typed, *accented)):
+        # Faster than Path.is_file, and false for a name that is too long.
+        if os.path.isfile(os.path.join(start, spelling)):  # noqa: PTH113, PTH118
+            return start / spelling
     return None
 
 
