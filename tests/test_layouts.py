@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 from listings import classes, found, read, touch, write
-from support import quick_learner
+from support import quick_learner, write_photos
 
+import sril
 from sril import SrilError
 from sril.data import folders
 
@@ -130,6 +131,21 @@ def test_two_levels_that_could_be_the_classes_are_refused_until_one_is_chosen_or
     for level in (0, 5, 6):
         with pytest.raises(SrilError, match=r"level|no class folders"):
             found("d", level=level)
+
+
+def test_a_run_chooses_the_level_as_learn_does(command):
+    for draw, place in enumerate(("train/north", "train/south", "test/north", "test/south")):
+        write_photos(Path("d", place), {"cat": 1, "dog": 1}, draw)
+    write("mine.toml", "data = 'folders'", "first_classes = 2", "increment = 1", "method = 'ncm'")
+    small = "--set", "backbone=resnet8", "--set", "image_size=8"
+    run = "run", "mine.toml", "--data", "d", "--out", "run", *small
+    assert "choose --class-level 2" in command(*run)[2]
+    assert command(*run, "--class-level", 3)[0] == 0
+    assert sril.load("run/model").classes == ["cat", "dog"]
+    assert "other images" in command(*run, "--class-level", 2)[2]
+    write("grid.toml", "recipes = ['mine.toml']")
+    plan = command("sweep", "grid.toml", "--data", "d", "--class-level", 3, "--plan", *small)
+    assert plan[0] == 0 and "1 run" in plan[1]
 
 
 def test_subfolders_that_differ_from_class_to_class_belong_to_their_class():

@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -17,7 +17,11 @@ MethodName = Annotated[
     typer.Option(help="A name, host+plugin, or your FILE.py. The default is the recipe's."),
 ]
 Data = Annotated[
-    Path | None, typer.Option(help="The official data set, or train/ and test/ class folders.")
+    Path | None,
+    typer.Option(help="The official data set, or a folder, zip or manifest with splits."),
+]
+DataLevel = Annotated[
+    int | None, typer.Option(help="The level of --data's folders that holds the classes, from 1.")
 ]
 Out = Annotated[Path | None, typer.Option(help="The default is a folder under runs/.")]
 Order = Annotated[int, typer.Option(help="The class order, from 0.")]
@@ -26,10 +30,16 @@ Tensorboard = Annotated[
 ]
 
 
+def with_options(changes: list[str] | None, **options: object) -> dict[str, Any]:
+    """The values of `--set`, and of those options that stand for a setting and were given."""
+    return parse_overrides(changes) | {key: v for key, v in options.items() if v is not None}
+
+
 def run(
     recipe: RecipeName,
     method: MethodName = None,
     data: Data = None,
+    class_level: DataLevel = None,
     out: Out = None,
     order: Order = 0,
     seed: int = 1,
@@ -38,7 +48,7 @@ def run(
     changes: Overrides = None,
 ) -> None:
     """Run one experiment. The same command again resumes it."""
-    overrides = parse_overrides(changes) | ({"tensorboard": True} if tensorboard else {})
+    overrides = with_options(changes, class_level=class_level, tensorboard=tensorboard or None)
     from sril import progress
     from sril.experiments import runner
     from sril.experiments.report import summary_table, task_table
@@ -65,6 +75,7 @@ def tune(
     recipe: RecipeName,
     method: MethodName = None,
     data: Data = None,
+    class_level: DataLevel = None,
     out: Out = None,
     trials: Annotated[int, typer.Option(help="How many settings to try.")] = 6,
     tasks: Annotated[int, typer.Option(help="How many of the recipe's tasks a trial runs.")] = 5,
@@ -74,7 +85,7 @@ def tune(
     changes: Overrides = None,
 ) -> None:
     """Choose a method's loss weights on held-out training images, and write them as a recipe."""
-    overrides = parse_overrides(changes)
+    overrides = with_options(changes, class_level=class_level)
     from sril.experiments import tuning
 
     found = tuning.tune(

@@ -7,14 +7,14 @@ from typing import Annotated, Any
 import typer
 
 from sril.cli.common import Device, Overrides, print_table, say
-from sril.cli.experiments import Data, Tensorboard
+from sril.cli.experiments import Data, DataLevel, Tensorboard, with_options
 from sril.errors import SrilError, count
-from sril.overrides import parse_overrides
 
 
 def sweep(
     suite: Annotated[str, typer.Argument(help="A built-in name (see `sril list`) or a TOML file.")],
     data: Data = None,
+    class_level: DataLevel = None,
     out: Annotated[Path, typer.Option(help="Gets a folder for each run.")] = Path("runs"),
     method: Annotated[list[str] | None, typer.Option(help="Only this method. Repeatable.")] = None,
     order: Annotated[list[int] | None, typer.Option(help="Only this order. Repeatable.")] = None,
@@ -31,9 +31,9 @@ def sweep(
     changes: Overrides = None,
 ) -> None:
     """Run a paper's table or your own grid. The same command again resumes it."""
-    overrides = parse_overrides(changes) | ({"tensorboard": True} if tensorboard else {})
-    if epochs is not None:
-        overrides["epochs"] = epochs
+    overrides = with_options(
+        changes, class_level=class_level, epochs=epochs, tensorboard=tensorboard or None
+    )
     from sril import sweeps
 
     outcome = sweeps.sweep(

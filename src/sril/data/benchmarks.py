@@ -44,8 +44,11 @@ def load_benchmark(
     side: int,
     stream: bool = False,
     colours: Colours = "srgb",
+    class_level: int | None = None,
 ) -> Benchmark:
     """`stream` leaves the photos of class folders on disk, as ImageNet's always are."""
+    if class_level and name not in ("folders", "cifar100"):
+        raise SrilError(f"the class level applies to folders of your own, and not to {name}")
     if name == "digits":
         if location:
             raise SrilError("the digits come with scikit-learn, so this recipe takes no --data")
@@ -55,7 +58,7 @@ def load_benchmark(
     if name == "folders":
         if not location:
             raise SrilError("this recipe needs --data: a folder with train/ and test/ inside")
-        return _folders(location, side, stream, colours)
+        return _folders(location, side, stream, colours, class_level)
     if name in imagenet.CLASSES:
         if not location:
             raise SrilError("this recipe needs --data: ImageNet's folder, with train/ and val/")
@@ -66,7 +69,7 @@ def load_benchmark(
         benchmark = Benchmark(_resized(*train, side), _resized(*test, side), names)
     else:
         assert location
-        benchmark = _folders(location, side, stream, colours)
+        benchmark = _folders(location, side, stream, colours, class_level)
     if (found := len(benchmark.class_names)) != cifar.CLASSES:
         raise SrilError(
             f"{location} has {found} classes, but CIFAR-100 has {cifar.CLASSES}; "
@@ -103,15 +106,17 @@ def _digits(side: int) -> Benchmark:
     return Benchmark(*_split(images, _DIGITS_TEST_SHARE), [str(digit) for digit in range(10)])
 
 
-def _folders(location: Path, side: int, stream: bool, colours: Colours) -> Benchmark:
-    train_photos = labelled(location, None, "train", ())
+def _folders(
+    location: Path, side: int, stream: bool, colours: Colours, class_level: int | None
+) -> Benchmark:
+    train_photos = labelled(location, None, "train", (), class_level)
     if train_photos.split is None:
         raise SrilError(
             f"{location} is neither the official data set nor photos in a training and a test "
             "split, such as train/ and test/ class folders"
         )
     classes = {photo.label for photo in train_photos.items}
-    test_photos = labelled(location, None, "test", classes)
+    test_photos = labelled(location, None, "test", classes, class_level)
     _require_same_classes(location, classes, (photo.label for photo in test_photos.items))
     if stream:
         return _streamed(_by_class(train_photos), _by_class(test_photos), side, colours)

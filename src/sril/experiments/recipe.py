@@ -43,6 +43,8 @@ class Protocol(Settings):
     """Score on this share of the training images, in place of the test images."""
     stream: bool = False
     """Decode class folders' photos as they are needed, and crop them as ImageNet's are."""
+    class_level: int | None = Field(None, ge=1, exclude=True)
+    """Which level of folders holds the classes. A run records the labels that this leads to."""
 
     @model_validator(mode="after")
     def _has_tasks(self) -> Self:

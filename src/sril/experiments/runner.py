@@ -83,7 +83,9 @@ def _run_in(
         _require_divisible(model)
     side = model.record.backbone.image_size
     colours = folder.log["colours"]
-    benchmark = load_benchmark(protocol.data, data, side, protocol.stream, colours)
+    benchmark = load_benchmark(
+        protocol.data, data, side, protocol.stream, colours, protocol.class_level
+    )
     tasks = Tasks.of(benchmark, protocol, experiment.order, colours)
     chosen.require_room_for(tasks.ends[-1])
     model.record = model.record.model_copy(update={"preprocessing": tasks.preprocessing})

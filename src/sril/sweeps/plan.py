@@ -51,7 +51,13 @@ def plan(jobs: list[Job], data: Path | None, out: Path, execution: Execution) ->
 
     @lru_cache(maxsize=8)
     def tasks_of(protocol: Protocol, side: int, order: int, colours: Colours) -> Tasks:
-        benchmark = benchmarks(protocol.data, side=side, stream=protocol.stream, colours=colours)
+        benchmark = benchmarks(
+            protocol.data,
+            side=side,
+            stream=protocol.stream,
+            colours=colours,
+            class_level=protocol.class_level,
+        )
         return Tasks.of(benchmark, protocol, order, colours)
 
     planned = []

@@ -128,6 +128,6 @@ def _plainest(recipe: str, method: str | None, changes: dict[str, Any]) -> Exper
             )
         except SrilError:  # The other changes need this one.
             continue
-        if plainer.identity == experiment.identity:
+        if (plainer.identity, plainer.protocol) == (experiment.identity, experiment.protocol):
             experiment = plainer
     return experiment
