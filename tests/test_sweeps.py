@@ -30,11 +30,27 @@ class Fragile(Incremental):
 
     def after_increment(self, task):
         mark = pathlib.Path(__file__).with_name("killed")
+        mark.with_name(f"process-{os.getpid()}-{self.settings.doomed}").touch()
         if self.settings.doomed:
             raise ZeroDivisionError("as planned")
         if not mark.exists():
             mark.touch()
             os.kill(os.getpid(), signal.SIGKILL)
+"""
+# The first time, it kills the sweep and goes on working for longer than the test waits.
+STUCK = """
+import os, pathlib, signal, time
+from sril.extend import Incremental, RehearsalSettings
+
+class Stuck(Incremental):
+    Settings = RehearsalSettings
+
+    def after_increment(self, task):
+        mark = pathlib.Path(__file__).with_name("killed")
+        if not mark.exists():
+            mark.touch()
+            os.kill(os.getppid(), signal.SIGKILL)
+            time.sleep(250)
 """
 FRAGILE_GRID = """
 recipes = ["digits"]
@@ -42,6 +58,11 @@ methods = ["fragile.py"]
 set = { epochs = 1, tasks = 2 }
 vary = { doomed = [true, false] }
 """
+
+
+@pytest.fixture(autouse=True)
+def _no_figures(monkeypatch):
+    monkeypatch.setattr("sril.reports.ANALYSES", [])
 
 
 def in_this_process(calls, slots):
@@ -103,7 +124,7 @@ def test_a_grid_plans_runs_shares_skips_and_reports(command, monkeypatch):
         ("recipes = ['digits']\nvary = { memory = [-1] }", [], "memory = -1"),
         ("recipes = ['digits']", ["--method", "afc"], "has no method afc; it has sril"),
         ("recipes = ['cifar100-quick']\norders = [3]", [], "0 to 2"),
-        ("recipes = ['imagenet100-b50-5tasks']", ["--set", "image_size=8"], "needs --data"),
+        ("recipes = ['imagenet100-b50-5tasks']", ["--set", "backbone=resnet8"], "needs --data"),
         (f"recipes = ['digits']\norders = {[*range(101)]}\nseeds = {[*range(100)]}", [], "10,000"),
     ],
     ids=range(8),
@@ -116,7 +137,6 @@ def test_a_mistake_stops_a_sweep_before_it_starts(command, text, options, messag
 
 def test_a_finished_run_on_other_images_is_not_taken_for_this_one(monkeypatch):
     monkeypatch.setattr(workers, "run_here", in_this_process)
-    monkeypatch.setattr("sril.reports.ANALYSES", [])
     monkeypatch.setenv("SRIL_QUIET", "")
     for split in ("train", "test"):
         write_photos(Path("data", split), dict.fromkeys("ab", 2))
@@ -147,12 +167,28 @@ def test_a_failure_or_a_killed_worker_stops_no_other_run(fragile_grid):
     assert_one_failed_and_one_outlived_its_worker(sril.sweep("grid.toml", per_device=2))
 
 
-def test_the_same_on_ray(fragile_grid, monkeypatch):
+def test_the_same_on_ray_where_no_process_serves_two_runs_on_gpus(fragile_grid, monkeypatch):
+    ray = pytest.importorskip("ray")
     monkeypatch.setenv("RAY_worker_niceness", "0")  # Or the other tests starve its workers.
-    pytest.importorskip("ray")
-    script = (
-        "import json, sril; json.dump(sril.sweep('grid.toml', ray='local'), open('outcome', 'w'))"
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 1, "GPU": 1}')
+    try:
+        outcome = sril.sweep("grid.toml", ray="local", device="cpu")
+    finally:
+        ray.shutdown()
+    processes = [mark.name.split("-")[1] for mark in Path().glob("process-*")]
+    assert_one_failed_and_one_outlived_its_worker(outcome)
+    assert len(set(processes)) == len(processes) == 3
+
+
+def test_a_killed_sweep_ends_its_workers_and_can_be_run_again(monkeypatch):
+    Path("stuck.py").write_text(STUCK)
+    Path("grid.toml").write_text(
+        "recipes = ['digits']\nmethods = ['stuck.py']\nset = { epochs = 1, tasks = 2 }"
     )
-    finished = python(script, timeout=300)
-    assert finished.returncode == 0, finished.stderr
-    assert_one_failed_and_one_outlived_its_worker(json.loads(Path("outcome").read_text()))
+    # This returns only once the worker, which shares the sweep's output, has ended as well.
+    ended = python("import sril; sril.sweep('grid.toml')", timeout=200)
+    assert ended.returncode != 0 and Path("killed").exists(), ended.stderr
+    monkeypatch.setattr(workers, "run_here", in_this_process)
+    monkeypatch.setenv("SRIL_QUIET", "")
+    outcome = sril.sweep("grid.toml")
+    assert len(outcome["finished"]) == 1 and not outcome["failed"]

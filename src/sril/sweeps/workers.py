@@ -1,10 +1,12 @@
 """Running many runs at once: in processes on this machine, or on a Ray cluster."""
 
 import os
+import threading
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib.util import find_spec
+from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 import loky
@@ -48,11 +50,15 @@ def run_here(calls: list[Call], slots: list[str]) -> Iterator[Outcome]:
     waiting, tries = list(reversed(range(len(calls)))), [0] * len(calls)
     running: dict[Future[Any], tuple[int, int]] = {}
     with ExitStack() as stack:
+        lifeline, _held_open = map(stack.enter_context, Pipe(duplex=False))
 
         def new_process() -> Any:
             # A pool of its own, since a death breaks the whole pool.
             pool = loky.ProcessPoolExecutor(
-                1, env={"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
+                1,
+                initializer=_end_with_the_sweep,
+                initargs=(lifeline,),
+                env={"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads},
             )
             stack.callback(pool.shutdown, kill_workers=True)
             return pool
@@ -84,6 +90,17 @@ def run_here(calls: list[Call], slots: list[str]) -> Iterator[Outcome]:
                 start_next(slot)
 
 
+def _end_with_the_sweep(lifeline: Connection) -> None:
+    """Only the sweep holds this pipe's other end, which the system closes however it dies."""
+
+    def exit_when_closed() -> None:
+        with suppress(EOFError, OSError):
+            lifeline.recv_bytes()
+        os._exit(1)
+
+    threading.Thread(target=exit_when_closed, daemon=True).start()
+
+
 def connect_to_ray(address: str) -> int:
     """Returns the cluster's number of GPUs."""
     if not find_spec("ray"):
@@ -103,7 +120,11 @@ def run_on_ray(calls: list[Call], gpu_share: float) -> Iterator[Outcome]:
     """Ray starts a run again if its worker dies, and the run resumes from its checkpoint."""
     import ray
 
-    remote = ray.remote(attempt).options(num_cpus=1, num_gpus=gpu_share, max_retries=_RETRIES)
+    # A process stays on the first GPU that it used, so on GPUs each run needs a new one.
+    runs_a_process = 1 if gpu_share else 0  # 0 is Ray's "no limit".
+    remote = ray.remote(
+        num_cpus=1, num_gpus=gpu_share, max_retries=_RETRIES, max_calls=runs_a_process
+    )(attempt)
     running = {remote.remote(call): index for index, call in enumerate(calls)}
     try:
         while running:
