@@ -3,6 +3,8 @@
 import csv
 import json
 import shutil
+import subprocess
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -72,6 +74,56 @@ def test_a_run_from_before_a_setting_existed_is_averaged_with_those_that_leave_i
     made_up("c", 70, settings={"first_muon": 0.3})
     table = [(row["method"], row["average_accuracy"]) for row in sril.report("runs")]
     assert table == [("sril (first_muon=0.0)", 62), ("sril (first_muon=0.3)", 70)]
+
+
+def test_sections_of_other_classes_or_images_have_distinct_names(made_up, no_figures):
+    made_up("a", class_names=list("abc"))
+    made_up("b", class_names=list("abd"))
+    made_up("c", class_names=list("dba"), images="other photos")
+    assert [row["protocol"] for row in sril.report("runs")] == [
+        "digits, class set 1 (a, b, c)",
+        "digits, class set 2 (a, b, d), images 1",
+        "digits, class set 2 (a, b, d), images 2",
+    ]
+
+
+def test_the_latex_table_has_no_empty_column(made_up, no_figures):
+    made_up("a")
+    sril.report("runs")
+    rows = [row for row in Path("report/table.tex").read_text().splitlines() if " & " in row]
+    assert [row.count(" & ") for row in rows] == [5, 5]
+    assert rows[0].endswith(r"Method & Classifier & Runs & Average & Last & Forgetting \\")
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
+def test_the_widest_latex_table_fits_an_article(made_up, no_figures):
+    published = {
+        "source": "A paper",
+        "method": "podnet+mnemonics",
+        "average_accuracy": {"cnn": 66.21},
+        "deviation": {"cnn": 10.89},
+        "comparable": False,
+        "departures": ["finetune_epochs", "freeze_batch_norm", "lr_drop_factor", "epochs"],
+    }
+    for order, distillation in product((0, 1), ("none", "gradient")):
+        made_up(
+            f"{order}{distillation}",
+            50 + 40 * order,
+            {"distillation": distillation, "weights": f"/data/models/{distillation}.pt"},
+            order=order,
+            method=published["method"],
+            recipe="imagenet1000-b500-10tasks, and a name long enough to need a second line " * 2,
+            published=published,
+            forgetting={"cnn": 10 + 40 * order},
+            last_accuracy={"cnn": 10 + 40 * order},
+        )
+    sril.report("runs")
+    Path("paper.tex").write_text(
+        r"\documentclass{article}\usepackage{booktabs}"
+        r"\begin{document}\input{report/table}\end{document}"
+    )
+    log = subprocess.check_output(["pdflatex", "-interaction=nonstopmode", "paper"], text=True)
+    assert "Overfull" not in log
 
 
 def test_a_shortened_run_is_marked_in_every_format(made_up, no_figures, command):

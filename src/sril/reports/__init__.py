@@ -12,6 +12,7 @@ from sril.pages import write_page
 from sril.plots import as_pdf, as_svg, styled
 from sril.reports import tables
 from sril.reports.figures import ANALYSES
+from sril.reports.latex import as_latex
 from sril.reports.runs import Section, find_runs, sections_of
 
 _MARK = ".sril-report"
@@ -43,7 +44,7 @@ def report(
             )
             advance(1)
     write_bytes(place / "table.csv", tables.as_csv(sections).encode("utf-8-sig"))
-    write_bytes(place / "table.tex", tables.as_latex(sections).encode())
+    write_bytes(place / "table.tex", as_latex(sections).encode())
     runs = [run for section in sections for variant in section.variants for run in variant.runs]
     write_page(
         place / "report.html",

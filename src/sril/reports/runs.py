@@ -10,7 +10,7 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from sril import progress
-from sril.errors import SrilError, count
+from sril.errors import SrilError, count, listing
 from sril.experiments.run_folder import holds_run, read_run
 
 Run = dict[str, Any]
@@ -96,17 +96,22 @@ def sections_of(runs: list[Run]) -> list[Section]:
         namesakes = [other[0] for other in groups if other[0]["recipe"] == first["recipe"]]
         notes = differences(first["protocol"], [other["protocol"] for other in namesakes])
         twins = [other for other in namesakes if other["protocol"] == first["protocol"]]
-        if twins[1:]:
-            subsets = any(
-                sorted(twin["class_names"]) != sorted(first["class_names"]) for twin in twins
-            )
-            notes.append(
-                f"classes of order {first['order']}"
-                if subsets
-                else f"images {twins.index(first) + 1}"
-            )
+        notes += _data_notes(first, twins)
         sections.append(Section(", ".join([first["recipe"], *notes]), _variants(group)))
     return sections
+
+
+def _data_notes(own: Run, twins: list[Run]) -> list[str]:
+    """What tells apart sections of one protocol: their classes, and then their images."""
+    subsets = [each[0] for each in _grouped(twins, lambda run: sorted(run["class_names"]))]
+    alike = [twin for twin in twins if sorted(twin["class_names"]) == sorted(own["class_names"])]
+    notes = []
+    if subsets[1:]:
+        number, names = subsets.index(alike[0]) + 1, listing(sorted(own["class_names"]), 3)
+        notes.append(f"class set {number} ({names})")
+    if alike[1:]:
+        notes.append(f"images {alike.index(own) + 1}")
+    return notes
 
 
 def differences(own: dict[str, Any], among: list[dict[str, Any]]) -> list[str]:

@@ -1,27 +1,15 @@
-"""The table of a report, as rows, as CSV and as LaTeX."""
+"""The table of a report, as rows and as CSV."""
 
 import csv
-import re
 from io import StringIO
 from typing import Any
 
-from sril.errors import as_cell, listing, printable
+from sril.errors import as_cell, listing
 from sril.experiments.report import METRICS
 from sril.reports.runs import Section, Spread, Variant
 
 HEADING = ["Method", "Classifier", "Runs", *METRICS.values(), "Published", "Note"]
 _NAMED_DEPARTURES = 3
-_LATEX_WORDS = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "±": r"$\pm$",
-    "[": "{[}",
-    "*": "{*}",
-}
 
 
 def records(section: Section) -> list[dict[str, Any]]:
@@ -75,25 +63,3 @@ def as_csv(sections: list[Section]) -> str:
             as_cell(v) if isinstance(v, str) else v and round(v, 3) for v in record.values()
         )
     return text.getvalue()
-
-
-def as_latex(sections: list[Section]) -> str:
-    def line(cells: list[str]) -> str:
-        return " & ".join(map(_escaped, cells)) + r" \\"
-
-    lines = [
-        r"% Needs \usepackage{booktabs}.",
-        r"\begin{tabular}{llrrrrrl}",
-        r"\toprule",
-        line(HEADING),
-    ]
-    for section in sections:
-        title = rf"\multicolumn{{{len(HEADING)}}}{{l}}{{\textit{{{_escaped(section.title)}}}}} \\"
-        lines += [r"\midrule", title, *(line(cells(record)) for record in records(section))]
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
-
-
-def _escaped(text: str) -> str:
-    return re.sub(
-        r"[\\~^<>|±[*&%$#_{}]", lambda m: _LATEX_WORDS.get(m[0], "\\" + m[0]), printable(text)
-    )
