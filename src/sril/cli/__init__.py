@@ -2,6 +2,8 @@
 
 import atexit
 import gc
+import io
+import os
 import sys
 from typing import Annotated
 
@@ -56,8 +58,7 @@ def main() -> None:
     # of a short command's time.
     gc.set_threshold(5000, 10, 100)
     atexit.register(gc.freeze)
-    # A name that the terminal cannot show must not end the command.
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    _keep_names_whole()
     try:
         app(prog_name="sril")
     except SrilError as error:
@@ -65,6 +66,15 @@ def main() -> None:
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         _fail([f"{place}{error.strerror or error}"])
+
+
+def _keep_names_whole() -> None:
+    """Files and pipes get UTF-8, where Windows would use a code page that lacks most scripts."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            as_it_is = stream.isatty() or os.environ.get("PYTHONIOENCODING")
+            # A name that a terminal cannot show must not end the command.
+            stream.reconfigure(encoding=None if as_it_is else "utf-8", errors="backslashreplace")
 
 
 def _fail(lines: list[str]) -> None:
