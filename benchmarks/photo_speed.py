@@ -87,7 +87,7 @@ def latency(sources: list[Path], work: Path) -> None:
 
 
 def memory(sources: list[Path], work: Path) -> None:
-    """At 42 pixels, to be quick. The embeddings kept are as long as at 224."""
+    """Also times adding one photo. At 42 pixels, to be quick: embeddings are as long as at 224."""
     for count in (5_000, 50_000):
         photos = make_photos(sources, work / str(count), count, lambda picture: picture.reduce(4))
         model = work / f"{count} model"
@@ -96,6 +96,10 @@ def memory(sources: list[Path], work: Path) -> None:
         size = sum(file.stat().st_size for file in model.iterdir()) / 2**20
         peaks = f"learn {learning:.0f} MB, predict {predicting:.0f} MB"
         print(f"{count:,} photos: {peaks}; the model is {size:.0f} MB", flush=True)
+        one = make_photos(sources, work / f"one more than {count}", 1, lambda picture: picture)
+        adding, _ = measure(*SRIL, "learn", model, one)
+        grown = sum(file.stat().st_size for file in model.iterdir()) / 2**20 - size
+        print(f"  one more photo: {adding:.1f} s, and {grown:.1f} MB with its undo", flush=True)
 
 
 if __name__ == "__main__":
