@@ -24,13 +24,15 @@ from PIL import Image
 
 import sril
 from sril.data.images import ImageSet
-from sril.memory import herded
 from sril.networks.catalogue import new_backbone
 from sril.networks.heads import LinearHead, Network
+from sril.parts.memory import herded
 from sril.training.augment import Augmentation
 from sril.training.checkpoints import Position, write_checkpoint
 from sril.training.execution import Execution
-from sril.training.stage import Objective, Optimiser, Schedule, Stage
+from sril.training.objective import Objective
+from sril.training.optimiser import Optimiser
+from sril.training.stage import Schedule, Stage
 from sril.training.step import Step
 
 

@@ -28,7 +28,8 @@ from sril.methods.registry import PLUGINS
 from sril.methods.resolver import resolve_settings
 from sril.training.execution import Execution
 from sril.training.loop import Trainer
-from sril.training.stage import Batch, Stage
+from sril.training.objective import Batch
+from sril.training.stage import Stage
 
 BATCH = 128
 HOSTS = ["sril", "replay", "icarl", "bic", "wa", "lucir", "podnet", "afc", "der", "foster"]

@@ -11,17 +11,19 @@ from support import labelled, quick_learner, same_tensors, tensors
 from torch import tensor
 
 from sril.data.images import ImageSet
-from sril.methods import afc, bic, der, foster, icarl, lucir, podnet, wa
-from sril.methods.base import Task
-from sril.methods.distillation import soft_cross_entropy
-from sril.methods.incremental import Seen
 from sril.methods.plugins import cscct, dde, geodl, mnemonics
+from sril.methods.rehearsal import afc, bic, der, foster, icarl, lucir, podnet
 from sril.networks.aggregation import Aggregated
 from sril.networks.backbone import as_images
 from sril.networks.catalogue import new_backbone
 from sril.networks.expansion import expanded
 from sril.networks.heads import CosineHead, LinearHead, Network, Output, SigmoidHead
-from sril.training.stage import Batch
+from sril.parts.auxiliary import WithAuxiliaryHead
+from sril.parts.heads import align_weights
+from sril.parts.increment import Seen
+from sril.parts.losses import soft_cross_entropy
+from sril.training.objective import Batch
+from sril.training.task import Task
 
 STEM = "stem.0.weight"
 
@@ -89,7 +91,7 @@ def test_weight_aligning():
     head = LinearHead(2)
     head.grow(3)
     head.weight.data[:3] = tensor([[3.0, 4], [0, 1], [6, 8]])
-    wa.align_weights(head, known_classes=2)
+    align_weights(head, known_classes=2)
     assert head.weight[:3].flatten().tolist() == approx([3, 4, 0, 1, 1.8, 2.4])
 
 
@@ -134,7 +136,7 @@ def test_afc_weighs_channels_by_importance():
 def test_ders_auxiliary_head_and_frozen_backbones():
     targets, labels = der.auxiliary_targets(task_of(3, 2)), tensor([0, 2, 3, 4])
     assert targets[labels].tolist() == [0, 0, 1, 2]
-    objective = der.WithAuxiliaryHead(expanded(network_with(LinearHead(64), 3), 5), targets)
+    objective = WithAuxiliaryHead(expanded(network_with(LinearHead(64), 3), 5), targets)
     objective.network.head.weight.data.zero_(), objective.auxiliary.weight.data.zero_()
     assert objective(Batch(torch.rand(4, 3, 16, 16), labels))["loss"].item() == approx(
         2.7081, abs=1e-4

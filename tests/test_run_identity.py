@@ -109,7 +109,7 @@ def test_replaced_weights_are_another_run(capsys):
 
 CELL = """
 from sril.extend import Incremental, RehearsalSettings
-from sril.training.stage import Objective
+from sril.extend import Objective
 
 SCALE = 1.0
 def scaled(loss):

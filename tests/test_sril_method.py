@@ -10,11 +10,7 @@ from pytest import approx
 from support import labelled, quick_learner, same_tensors, tensors
 
 from sril.data.images import ImageSet
-from sril.memory import herding_order
-from sril.methods import distillation as gfd
-from sril.methods.base import Task
-from sril.methods.incremental import adaptive_factor
-from sril.methods.sril import SrilSettings
+from sril.methods.rehearsal.sril import SrilSettings, agreement_masks, distillation_loss
 from sril.networks.backbone import as_images
 from sril.networks.catalogue import new_backbone
 from sril.networks.heads import (
@@ -22,7 +18,11 @@ from sril.networks.heads import (
     printed_lsc_losses,
     released_lsc_losses,
 )
-from sril.training.stage import Batch
+from sril.parts.increment import adaptive_factor
+from sril.parts.losses import channel_distances
+from sril.parts.memory import herding_order
+from sril.training.objective import Batch
+from sril.training.task import Task
 
 
 def second_task(**settings):
@@ -87,8 +87,8 @@ def test_herding():
 
 def test_gfd_and_sfd():
     new, old = [torch.tensor([0.2, 0.4])], [torch.tensor([0.6, 0.8])]
-    assert gfd.distillation_loss(new, old, [torch.tensor([1.0, 0])]).item() == approx(0.5)
-    assert gfd.distillation_loss(new, old, None).item() == approx(1.0)
+    assert distillation_loss(new, old, [torch.tensor([1.0, 0])]).item() == approx(0.5)
+    assert distillation_loss(new, old, None).item() == approx(1.0)
 
 
 @pytest.mark.parametrize("kind", ["norm", "squared_activations", "literal"])
@@ -98,13 +98,13 @@ def test_distances_are_between_unit_maps(kind):
     power = 2 if kind == "squared_activations" else 1
     own, other = (torch.nn.functional.normalize(m**power, dim=1) for m in (student, teacher))
     expected = (own - other).norm(dim=1) ** (2 if kind == "literal" else 1)
-    assert torch.allclose(gfd.channel_distances(student, teacher, kind), expected, atol=1e-5)
+    assert torch.allclose(channel_distances(student, teacher, kind), expected, atol=1e-5)
 
 
 def test_a_student_equal_to_its_teacher_costs_nothing():
     maps = torch.randn(4, 30, 6) * torch.tensor([1, 1, 1, 100, 0.01, 0])
     student = maps.clone().requires_grad_()
-    distance = gfd.channel_distances(student, maps).sum()
+    distance = channel_distances(student, maps).sum()
     distance.backward()
     assert distance == 0 and student.grad.isfinite().all()
 
@@ -112,9 +112,7 @@ def test_a_student_equal_to_its_teacher_costs_nothing():
 def test_the_mask_is_on_where_the_gradients_agree():
     feature_map = torch.ones(1, 2, 3, requires_grad=True)
     classification = (feature_map * torch.tensor([1.0, -1, 0])).sum()
-    (mask,) = gfd.agreement_masks(
-        classification, [feature_map.sum((0, 1))], [feature_map], lambda m: m
-    )
+    (mask,) = agreement_masks(classification, [feature_map.sum((0, 1))], [feature_map], lambda m: m)
     assert mask.tolist() == [1, 0, 1] and not mask.requires_grad
 
 

@@ -5,9 +5,9 @@ import torch
 from support import labelled, quick_learner, tensors
 
 from sril.experiments.recipe import load_recipe
-from sril.methods.class_statistics import ClassStatistics
 from sril.networks.catalogue import new_backbone
 from sril.networks.random_features import Cells
+from sril.parts.class_statistics import ClassStatistics
 from sril.training import fast
 
 
@@ -42,7 +42,7 @@ def test_statistics_do_not_depend_on_how_rows_arrive(parts):
 
 
 def test_statistics_follow_a_drift_that_is_seen_on_other_classes_alone(monkeypatch):
-    monkeypatch.setattr("sril.methods.class_statistics._DRIFT_PENALTY", 1e-5)
+    monkeypatch.setattr("sril.parts.class_statistics._DRIFT_PENALTY", 1e-5)
     rows, labels = blobs(4000)
     moved = rows @ (torch.eye(6) + 0.3 * torch.randn(6, 6)) - 1 + 0.5 * torch.randn(4000, 6)
     carried, exact, seen = statistics_of(rows, labels), statistics_of(moved, labels), labels >= 2
@@ -71,7 +71,7 @@ def test_the_frozen_variant_takes_a_recipes_settings_for_sril_plus():
     plus, frozen = (
         load_recipe("cifar100-quick").resolve(name, {})[1] for name in ("sril-plus", "sril-frozen")
     )
-    assert frozen == plus and frozen.epochs == 4
+    assert dict(frozen) == dict(plus) and frozen.epochs == 4
 
 
 def test_forgetting_removes_a_class_from_the_statistics():

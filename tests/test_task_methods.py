@@ -10,13 +10,15 @@ from support import labelled, pictures, quick_learner, tensors
 from torch import nn
 
 from sril.data.images import ImageSet
-from sril.methods.tasks import lwf, penalties
-from sril.methods.tasks.alice import Gauge, GradientModulated
-from sril.methods.tasks.axes import Axes, as_block, like_weight
-from sril.methods.tasks.consolidation import Importance, Tether
+from sril.methods.by_task import lwf, si
+from sril.methods.by_task.alice import Gauge, GradientModulated
+from sril.methods.by_task.ewc import log_likelihood
+from sril.methods.by_task.mas import squared_output
 from sril.networks.catalogue import new_backbone
 from sril.networks.heads import Output
 from sril.networks.junctions import JunctionNetwork, describe, inhibit
+from sril.parts.axes import Axes, as_block, like_weight
+from sril.parts.consolidation import Importance, Tether
 from sril.training import fast
 from sril.training.execution import Execution
 from sril.training.sensitivity import mean_sensitivity
@@ -113,9 +115,9 @@ class TwoWeights(nn.Module):
 @pytest.mark.parametrize(
     ("score", "power", "expected"),
     [
-        (penalties.squared_output, 1, [5, 7]),
+        (squared_output, 1, [5, 7]),
         (
-            penalties.log_likelihood,
+            log_likelihood,
             2,
             (np.array([4, 1]) / (1 + math.e) ** 2 + np.array([1, 4]) / (1 + math.e**3) ** 2) / 2,
         ),
@@ -124,12 +126,12 @@ class TwoWeights(nn.Module):
 def test_importance_is_taken_image_by_image(score, power, expected):
     images = ImageSet.of(np.uint8([[3, 0, 0], [2, 3, 0]]).reshape(2, 1, 1, 3), np.zeros(2))
     cpu = Execution.choose("cpu")
-    (found,) = mean_sensitivity(TwoWeights(), ["w"], T([0, 1]), images, score, power, cpu)
+    (found,) = mean_sensitivity(TwoWeights(), ["w"], T([0, 1]), images, score, power, cpu, 8)
     assert found.tolist() == pytest.approx(list(expected), rel=1e-4)
 
 
 def test_synaptic_intelligence_after_one_step():
-    path = penalties.Path(T([0.0]))
+    path = si.Path(T([0.0]))
     path.follow(T([-0.2]), gradient=T([2.0]))
     assert float(path.omega(T([-0.2]))) == pytest.approx(2.857, abs=1e-3)
 

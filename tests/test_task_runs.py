@@ -17,6 +17,7 @@ from sril.experiments import runner
 from sril.experiments.recipe import Protocol, load_recipe
 from sril.experiments.tasks import Tasks
 from sril.experiments.tuning import search
+from sril.parts.base import Search
 from sril.training import loop
 
 SMALL = {"backbone": "convnet3", "epochs": 2, "reuse_first_task": False}
@@ -97,7 +98,12 @@ def test_the_search_spends_its_budget_and_climbs():
         seen.append(point)
         return -abs(math.log(point["weight"] / 30)) - abs(point["beta"] - 0.975)
 
-    best = search({"weight": 1.0, "beta": 0.9}, score, trials=20)
+    best = search(
+        {"weight": 1.0, "beta": 0.9},
+        {"weight": Search(), "beta": Search(origin=1)},
+        score,
+        trials=20,
+    )
     assert len(seen) == 20 and all(seen.count(point) == 1 for point in seen)
     assert best == {"weight": 32, "beta": 0.975}
     assert all(0 <= point["beta"] < 1 for point in seen)

@@ -19,7 +19,9 @@ from sril.training import auto_augment, execution, fast, feed, muon
 from sril.training.augment import NOISE_PER_IMAGE, Augmentation
 from sril.training.execution import Execution
 from sril.training.loop import Trainer
-from sril.training.stage import Objective, Optimiser, Schedule, Stage, suitable_lr_scale
+from sril.training.objective import Objective
+from sril.training.optimiser import Optimiser, suitable_lr_scale
+from sril.training.stage import Schedule, Stage
 
 REFERENCE = Execution(device="cpu", precision="float32", compile=False)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -40,7 +42,7 @@ def test_the_update_is_pytorchs_sgd(monkeypatch):
     network = deepcopy(stage.objective.network)
     sgd = torch.optim.SGD(network.parameters(), 0.1, momentum=0.9, weight_decay=0.01)
     cosine = torch.optim.lr_scheduler.CosineAnnealingLR(sgd, stage.steps)
-    for pixels, labels, noise, _ in feed.Feed(stage, REFERENCE.place, 7).batches(0):
+    for pixels, labels, _, noise, _ in feed.Feed(stage, REFERENCE.place, 7).batches(0):
         sgd.zero_grad()
         logits = network(stage.augmentation(pixels, noise)).logits[:, :2]
         torch.nn.functional.cross_entropy(logits, labels).backward()

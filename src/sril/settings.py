@@ -14,8 +14,13 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any], kind: str = "setting") -> Self:
-        """Validate `values`; the first mistake becomes a one-line `SrilError`."""
+    def parse(
+        cls,
+        values: Mapping[str, Any],
+        kind: str = "setting",
+        sources: Mapping[str, str] | None = None,
+    ) -> Self:
+        """Validate `values`. The first mistake becomes a `SrilError`, which names any source."""
         for key in values:
             if key not in cls.model_fields:
                 raise unknown(kind, key, cls.model_fields)
@@ -29,4 +34,5 @@ class Settings(BaseModel):
             key = str(problem["loc"][0])
             if problem["type"] == "missing":
                 raise SrilError(f"{kind} {key!r} is missing") from None
-            raise SrilError(f"{kind} {key} = {values[key]!r}: {reason}") from None
+            source = f", from {sources[key]}" if sources and key in sources else ""
+            raise SrilError(f"{kind} {key} = {values[key]!r}{source}: {reason}") from None

@@ -107,15 +107,15 @@ def learn(
 
 
 def _require_same_settings(learner: "Learner", given: dict[str, Any], model: Path) -> None:
-    from sril.methods.resolver import resolve_settings
-
     facts = learner.info()
     own = {key: value for key, value in given.items() if key not in ("method", "seed")}
     held = {**dict(learner._model.method.settings), **facts}
     # Checked first, since another method's settings would be reported as unknown.
     asked: dict[str, Any] = {key: given[key] for key in ("method", "seed") if key in given}
     if asked.get("method", facts["method"]) == facts["method"]:
-        parsed = resolve_settings(facts["method"], {**facts["settings"], **own})
+        parsed = learner._model.method.settings.parse(
+            facts["settings"] | own, f"{facts['method']} setting"
+        )
         asked |= {key: getattr(parsed, key) for key in own}
     for key, value in asked.items():
         if value != held[key]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sril.learner.learner import Learner, load
-from sril.methods.base import Method
+from sril.methods.kind import MethodKind
 from sril.methods.registry import method_named
 
 SIDE = 16
@@ -81,7 +81,7 @@ class Subject:
     """Why the check did not apply, if it did not."""
 
     @property
-    def kind(self) -> type[Method]:
+    def kind(self) -> MethodKind:
         return method_named(self.name)
 
     def has(self, setting: str) -> bool:
@@ -90,6 +90,9 @@ class Subject:
     def learner(self, seed: int = 1, **changes: Any) -> Learner:
         """Of `changes`, the method takes those that it has."""
         quick = {key: value for key, value in (_QUICK | changes).items() if self.has(key)}
+        own = {key: value for key, value in self.settings.items() if self.has(key)}
+        for key in self.kind.Settings.parse(quick | own).unused():
+            quick.pop(key, None)
         kind = _OneTask if self.kind.needs_identity else Learner
         how: dict[str, Any] = {"seed": seed, "device": "cpu", "precision": "float32"}
         how.update(quick | self.settings)

@@ -1,6 +1,7 @@
 """What a run measures for the paper's figures: how far the features move from the first task's."""
 
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,10 @@ from torch.nn import functional as F
 
 from sril.data.images import ImageSet
 from sril.files import write_bytes
-from sril.memory import trimmed
-from sril.methods.distillation import channel_distances
 from sril.networks.backbone import Backbone, as_grid, unit
 from sril.networks.encoders import UnitEmbedding
+from sril.parts.losses import channel_distances
+from sril.parts.memory import trimmed
 from sril.training.execution import Execution
 from sril.training.inference import Embedder
 
@@ -56,9 +57,15 @@ class Drift:
     """Compares later backbones with the first task's, on some of that task's test images."""
 
     def __init__(
-        self, untrained: Backbone, file: Path, test: ImageSet, execution: Execution
+        self,
+        untrained: Backbone,
+        file: Path,
+        test: ImageSet,
+        execution: Execution,
+        largest_batch: int | None,
     ) -> None:
-        self._first, self._file, self._execution = deepcopy(untrained).eval(), file, execution
+        self._first, self._file = deepcopy(untrained).eval(), file
+        self._embedder = partial(Embedder, execution=execution, largest_batch=largest_batch)
         classes = int(test.labels.max()) + 1
         self._probes = trimmed(test, np.full(classes, max(_PROBES // classes, 1)))
         shown = np.arange(classes) < _CLASSES_SHOWN
@@ -81,7 +88,7 @@ class Drift:
             )
         if is_last:
             found["cka"] = [linear_cka(now.flatten(1), then.flatten(1)) for now, then in pairs]
-            embeddings = Embedder(UnitEmbedding(backbone), self._execution)(self._shown)
+            embeddings = self._embedder(UnitEmbedding(backbone))(self._shown)
             left, lengths, _ = torch.linalg.svd(
                 embeddings - embeddings.mean(0), full_matrices=False
             )
@@ -95,9 +102,7 @@ class Drift:
             each[0].shape
             for each in _Maps(self._first).grids(torch.zeros(1, 3, *[self._probes.side] * 2))
         ]
-        parts = Embedder(_Maps(backbone), self._execution)(self._probes).split(
-            [s.numel() for s in shapes], 1
-        )
+        parts = self._embedder(_Maps(backbone))(self._probes).split([s.numel() for s in shapes], 1)
         return [part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)]
 
 

@@ -12,19 +12,16 @@ from sril.data.conditions import Condition
 from sril.errors import SrilError, unknown
 from sril.methods.base import MethodSettings
 from sril.methods.registry import (
-    METHODS,
     PLUGINS,
     MethodChoice,
     choose_method,
     method_named,
     setting_names,
 )
-from sril.methods.resolver import resolve_settings
-from sril.methods.trained import first_task_twins
+from sril.methods.resolver import RecipeSettings, resolve_settings
 from sril.settings import Settings
 
 _BUILT_IN = Path(__file__).with_name("recipes")
-_VARIANT_OF = {"sril-frozen": "sril-plus"}
 
 
 class Protocol(Settings):
@@ -95,30 +92,29 @@ class Recipe(Protocol):
         """With task identity, `finetune` and `joint` mean the versions with a head a task."""
         name = choose_method(asked or self.method)
         by_task = overrides.get("task_identity", self.task_identity)
-        return f"task-{name}" if by_task and f"task-{name}" in METHODS else name
+        return (method_named(name).with_identity if by_task else None) or name
 
     def settings_for(self, method: str) -> dict[str, Any]:
         """The host's table, each plug-in's, and then that of the very combination."""
         host, *plugins = method.split("+")
-        names = _VARIANT_OF.get(host, host), host, *plugins, method
+        names = method_named(host).shares_table_with or host, host, *plugins, method
         tables = (self.methods.get(name, {}) for name in names)
         return {key: value for table in tables for key, value in table.items()}
 
     def resolve(self, method: str, overrides: Mapping[str, Any]) -> tuple[Protocol, MethodSettings]:
         """The protocol and the method's settings, each with its share of `overrides`."""
-        own = method_named(method).Settings.model_fields
+        kind = method_named(method)
+        own = kind.Settings.model_fields
         for key in overrides.keys() - own.keys() - Protocol.model_fields.keys():
             raise unknown(f"{method} setting", key, [*own, *Protocol.model_fields])
         protocol = {key: overrides.get(key, getattr(self, key)) for key in Protocol.model_fields}
-        if method_named(method).needs_identity:
+        if kind.needs_identity:
+            if not overrides.get("task_identity", True):
+                raise SrilError(f"{method} is always told the task; leave task_identity out")
             protocol["task_identity"] = True
-        fixed = method_named(method).Settings.fixed()
-        values = {k: v for k, v in self.settings.items() if k in own and k not in fixed}
-        values |= self.settings_for(method)
-        for key in first_task_twins(overrides):
-            values.pop(key, None)
-        values |= {key: value for key, value in overrides.items() if key in own}
-        return Protocol.parse(protocol), resolve_settings(method, values, benchmark=True)
+        asked = {key: value for key, value in overrides.items() if key in own}
+        tables = RecipeSettings(self.settings, self.settings_for(method))
+        return Protocol.parse(protocol), resolve_settings(method, asked, tables)
 
 
 def built_in_names() -> list[str]:

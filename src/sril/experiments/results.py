@@ -7,7 +7,6 @@ from sril.experiments.experiment import Experiment
 from sril.experiments.published import published_for
 from sril.experiments.tasks import Tasks
 from sril.learner.model import Model
-from sril.methods.tasks.base import TaskMethod
 from sril.training.execution import Execution
 
 
@@ -35,6 +34,7 @@ def results_of(
         ),
         "task_identity": protocol.task_identity,
         **_by_task(model),
+        **model.method.also_reported(),
         "classes_after_task": tasks.ends,
         "class_order": tasks.order,
         "class_names": tasks.names,
@@ -50,18 +50,8 @@ def results_of(
 
 
 def _by_task(model: Model) -> dict[str, Any]:
-    method = model.method
-    if not isinstance(method, TaskMethod):
-        return {}
-    shared, per_task = method.parameter_counts()
-    inhibits = method.settings.task_layers and method.settings.inhibition
-    return {
-        "descriptors": [task.descriptor for task in model.record.known_tasks],
-        "parameters": {"shared": shared, "per_task": per_task},
-        "channel_gains": method.channel_gains.double().round(decimals=3).tolist()
-        if inhibits
-        else [],
-    }
+    descriptors = [task.descriptor for task in model.record.known_tasks]
+    return {"descriptors": descriptors} if descriptors else {}
 
 
 def _timings(tasks: list[dict[str, Any]]) -> dict[str, Any]:

@@ -19,6 +19,8 @@ ADDED_SETTINGS: dict[str, Json] = {
         "freeze_batch_norm": False,
         "auto_augment": False,
         "cutout": 0.0,
+        "optimizer": "sgd",
+        "warmup": 0.0,
     },
     "memory_total": {"first_muon": 0.0},
     "lambda_gfd": {"map_floor": 0.0},

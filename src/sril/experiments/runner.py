@@ -26,7 +26,6 @@ from sril.learner.folder import holds_model, write_states
 from sril.learner.learner import read_model
 from sril.learner.model import Model
 from sril.methods.registry import MethodChoice
-from sril.methods.rehearsal import Rehearsal
 from sril.training import ranks
 from sril.training.checkpoints import seconds_checkpointed
 from sril.training.execution import Execution
@@ -192,9 +191,9 @@ def _learn_all(
     trainer: Trainer,
 ) -> Model:
     scored, score, drift = folder.log["tasks"], Scorer(tasks, trainer.execution), None
-    if isinstance(model.method, Rehearsal):
-        untrained, test = model.method.network.backbone, tasks.data[0].test
-        drift = Drift(untrained, folder.first_backbone, test, trainer.execution)
+    if (untrained := model.method.trained_backbone()) and not model.method.needs_identity:
+        test, largest = tasks.data[0].test, model.method.settings.largest_batch
+        drift = Drift(untrained, folder.first_backbone, test, trainer.execution, largest)
     if saved:
         saved.record = saved.record.model_copy(update={"preprocessing": tasks.preprocessing})
         model = saved
@@ -215,9 +214,9 @@ def _learn_all(
                 _add_seconds(model, before_stop)
                 write_states(folder.model, [model.state()], replaceable=None)
             folder.clear_checkpoints()
-            if drift and isinstance(model.method, Rehearsal):
+            if drift and (backbone := model.method.trained_backbone()):
                 is_last = number + 1 == len(tasks.ends)
-                folder.add_analysis(drift.measure(model.method.network.backbone, number, is_last))
+                folder.add_analysis(drift.measure(backbone, number, is_last))
             scored.append(score(model))
             folder.write_log()
             overall = {name: score["overall"] for name, score in scored[-1]["scores"].items()}

@@ -11,7 +11,6 @@ from torch import Tensor
 from sril.experiments import metrics
 from sril.experiments.tasks import Tasks
 from sril.learner.model import Model
-from sril.methods.frozen import Frozen
 from sril.training.execution import Execution
 from sril.training.inference import Embedder
 
@@ -28,18 +27,19 @@ class Scorer:
         """The run log's entry for the task that `model` has just learned."""
         started, right = time.monotonic(), defaultdict[str, list[np.ndarray]](list)
         method, among_own = model.method, self._tasks.task_identity
+        how = self._execution, method.settings.largest_batch
         for index, task in enumerate(self._tasks.data[: model.record.tasks]):
             if index == 0 or method.needs_identity:
                 view = model.view(index if method.needs_identity else None)
-                scored = [(Embedder(view.encoder, self._execution), view.classifiers)]
+                scored = [(Embedder(view.encoder, *how), view.classifiers)]
                 for name, (encoder, classifier) in method.also_scored().items():
-                    scored.append((Embedder(encoder, self._execution), {name: classifier}))
+                    scored.append((Embedder(encoder, *how), {name: classifier}))
                 column_of = {name: column for column, name in enumerate(view.classes)}
             columns = torch.tensor([column_of[name] for name in task.names])
             for embedder, classifiers in scored:
                 embeddings = self._kept[index] if index in self._kept else embedder(task.test)
                 # A frozen encoder would give the same again after every later task.
-                if isinstance(method, Frozen):
+                if not method.trains_weights:
                     self._keep(index, embeddings)
                 for name, classifier in classifiers.items():
                     predicted = classifier.labels(embeddings, columns if among_own else None)

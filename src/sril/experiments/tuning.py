@@ -1,7 +1,7 @@
 """Choosing a method's loss weights on a short sequence of tasks cut from training images."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from math import isclose
 from os import PathLike
 from pathlib import Path
@@ -13,8 +13,9 @@ from sril.experiments.experiment import HOW_TO_RUN, changes_mark
 from sril.experiments.recipe import Protocol, Recipe, built_in_names, load_recipe
 from sril.experiments.runner import run
 from sril.files import write_bytes
-from sril.methods.registry import METHODS, MethodChoice, as_choice, method_named
-from sril.methods.trained import first_task_twins
+from sril.methods.registry import METHODS, MethodChoice, as_choice
+from sril.parts.base import Search
+from sril.parts.optimisation import FIRST_TASK_TWINS
 
 Point = dict[str, float]
 _VALIDATION_SHARE = 0.2
@@ -44,14 +45,15 @@ def tune(
     method = loaded.method_for(method, changes)
     if trials < 1 or tasks < 2:
         raise SrilError("tuning needs a trial or more, and two tasks or more to show forgetting")
-    keys = method_named(method).Settings.tuned
-    if not keys:
-        others = listing(name for name, kind in METHODS.items() if kind.Settings.tuned)
-        raise SrilError(f"{method} has no loss weights to tune; these have: {others}")
     experiment = {key: value for key, value in changes.items() if key not in HOW_TO_RUN}
     protocol, start = loaded.resolve(method, experiment)
-    if not all(_size(key, getattr(start, key)) for key in keys):
-        raise SrilError(f"the search multiplies {listing(keys)}, so none may start at 0")
+    searches = {k: each for k, each in start.searches().items() if k not in start.unused()}
+    if not searches:
+        others = listing(name for name, kind in METHODS.items() if kind.Settings.searches())
+        raise SrilError(f"{method} has no loss weights to tune; these have: {others}")
+    for key, each in searches.items():
+        if getattr(start, key) == each.origin:
+            raise SrilError(f"the search only scales {key}, so it may not start at {each.origin:g}")
     name = Path(recipe).name.removesuffix(".toml")
     folder = Path(out or f"runs/{name}-{method}-tuning{changes_mark(changes)}").expanduser()
     if (folder.is_file() or any(folder.glob("[!.]*"))) and not (folder / "trial-1").is_dir():
@@ -69,19 +71,36 @@ def tune(
         tried.append({"settings": point, **{k: next(iter(results[k].values())) for k in figures}})
         return tried[-1]["last_accuracy"]
 
-    best = search({key: getattr(start, key) for key in keys}, accuracy, trials)
+    def is_allowed(point: Point) -> bool:
+        try:
+            start.parse(dict(start) | point)
+        except SrilError:
+            return False
+        return True
+
+    first = {key: getattr(start, key) for key in searches}
+    best = search(first, searches, accuracy, trials, is_allowed)
     file = folder / "tuned.toml"
     write_bytes(file, _as_recipe(str(recipe), loaded, method, experiment | best).encode())
     return {"trials": tried, "best": best, "recipe": str(file)}
 
 
-def search(start: Point, score: Callable[[Point], float], trials: int) -> Point:
+def search(
+    start: Point,
+    searches: Mapping[str, Search],
+    score: Callable[[Point], float],
+    trials: int,
+    is_allowed: Callable[[Point], bool] = lambda _: True,
+) -> Point:
     """Pattern search: multiply or divide one value by a factor, which shrinks when none helps."""
     best, factor, seen = start, _FIRST_FACTOR, [start]
     highest = score(start)
+
+    def is_fresh(point: Point) -> bool:
+        return is_allowed(point) and not any(_alike(point, old, searches) for old in seen)
+
     while len(seen) < trials and factor > _FINEST_FACTOR:
-        fresh = (p for p in _neighbours(best, factor) if not any(_alike(p, old) for old in seen))
-        point = next(fresh, None)
+        point = next(filter(is_fresh, _neighbours(best, searches, factor)), None)
         if point is None:
             factor **= 0.5
             continue
@@ -91,33 +110,29 @@ def search(start: Point, score: Callable[[Point], float], trials: int) -> Point:
     return best
 
 
-def _neighbours(point: Point, factor: float) -> Iterator[Point]:
+def _neighbours(point: Point, searches: Mapping[str, Search], factor: float) -> Iterator[Point]:
     for key, value in point.items():
+        origin = searches[key].origin
         for change in (1 / factor, factor):
-            yield {**point, key: _moved(key, value, change)}
+            moved = origin + float(f"{(value - origin) * change:.3g}")
+            yield {**point, key: round(moved) if isinstance(value, int) else float(f"{moved:.12g}")}
 
 
-def _size(key: str, value: float) -> float:
-    """What the search scales: for `beta`, its distance from 1. This map is its own inverse."""
-    return round(max(1 - value, 0), 10) if key == "beta" else value
-
-
-def _moved(key: str, value: float, factor: float) -> float:
-    return _size(key, float(f"{_size(key, value) * factor:.3g}"))
-
-
-def _alike(point: Point, other: Point) -> bool:
+def _alike(point: Point, other: Point, searches: Mapping[str, Search]) -> bool:
     """Rounding can bring the search back beside a point that it has tried."""
-    return all(isclose(_size(k, point[k]), _size(k, other[k]), rel_tol=0.02) for k in point)
+    return all(
+        isclose(point[key] - each.origin, other[key] - each.origin, rel_tol=0.02)
+        for key, each in searches.items()
+    )
 
 
 def _as_recipe(source: str, loaded: Recipe, method: str, changes: dict[str, Any]) -> str:
     parent = source if source in built_in_names() else str(Path(source).resolve())
     protocol = {key: value for key, value in changes.items() if key in Protocol.model_fields}
     own = {key: value for key, value in changes.items() if key not in protocol}
-    for key, value in first_task_twins(own).items():  # In a recipe they must be spelled out.
-        if key in loaded.settings | loaded.settings_for(method):
-            own.setdefault(key, value)
+    for key, twin in FIRST_TASK_TWINS.items():  # In a recipe they must be spelled out.
+        if key in own and twin in loaded.settings | loaded.settings_for(method):
+            own.setdefault(twin, own[key])
 
     def lines(values: dict[str, Any]) -> str:
         pairs = ((key, value) for key, value in values.items() if value is not None)

@@ -20,14 +20,16 @@ from sril.learner.judging import UNMEASURED, judge
 from sril.learner.migrations import without_tasks_but
 from sril.learner.state import KnownTask, Record, State, put_tensors, tensors_of
 from sril.learner.verdict import Verdict
-from sril.methods.base import Identity, MethodSettings, Task
+from sril.methods.base import MethodSettings
 from sril.methods.registry import method_named
 from sril.methods.validation import Validation
 from sril.networks.backbone import Backbone
 from sril.networks.catalogue import empty_backbone, new_backbone
 from sril.networks.classifiers import Classifier
+from sril.networks.sharing import frozen_weights
 from sril.training.loop import Trainer
 from sril.training.randomness import seeded
+from sril.training.task import Identity, Task
 
 
 class _Taught(nn.Module):
@@ -55,6 +57,7 @@ class View(NamedTuple):
     image_size: int
     preprocessing: Preprocessing
     descriptor: str | None
+    largest_batch: int | None
 
 
 class Model(nn.Module):
@@ -105,7 +108,8 @@ class Model(nn.Module):
     def _safe_from_training(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         if not self.method.trains_weights:
             return tensors
-        return {name: tensor.clone() for name, tensor in tensors.items()}
+        frozen = frozen_weights(self)
+        return {name: t if name in frozen else t.clone() for name, t in tensors.items()}
 
     def find_task(self, descriptor: Any, may_be_new: bool = False) -> int | None:
         """A new task's index is the one that it will get."""
@@ -127,6 +131,7 @@ class Model(nn.Module):
             self.record.backbone.image_size,
             self.record.preprocessing,
             None if task is None else self.record.known_tasks[task].descriptor,
+            self.method.settings.largest_batch,
         )
 
     def class_of_each_photo(self, task: int | None = None) -> dict[bytes, str]:
@@ -148,6 +153,7 @@ class Model(nn.Module):
         self.method.settings.require_room_for(len(classes))
         images = images.relabelled(np.array([label_of[name] for name in names]))
         task = Task(images, len(known), len(classes), self.record.tasks, self.record.seed, trainer)
+        task.largest_batch = self.method.settings.largest_batch
         known_tasks, facts = self.record.known_tasks, {}
         if index is not None:
             if index == len(known_tasks):
@@ -202,6 +208,7 @@ class Model(nn.Module):
         tasks = [t for i, t in enumerate(record.known_tasks) if kept[self.labels_in(i)].any()]
         no_images = ImageSet.of(np.zeros((0, 1, 1, 3), np.uint8), np.zeros(0))
         task = Task(no_images, len(classes), len(classes), record.tasks, record.seed, trainer)
+        task.largest_batch = self.method.settings.largest_batch
         validation = self.method.forget(new_label_of, photos, task)
 
         self.taught.keys = self.taught.keys[stays]

@@ -65,7 +65,7 @@ class Predictor:
     def __init__(self, view: View, execution: Execution) -> None:
         self.classes = view.classes
         self._side, self._preprocessing = view.image_size, view.preprocessing
-        self._embedder = Embedder(view.encoder, execution)
+        self._embedder = Embedder(view.encoder, execution, view.largest_batch)
         self._decision = deepcopy(Decision(view))
         self._network_in_use = Lock()
 

@@ -13,13 +13,13 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from sril.methods.base import Task
 from sril.methods.covariance import FactoredScatter, Moments, Whitening, whitening_of_few
 from sril.methods.frozen import Frozen, FrozenSettings
 from sril.methods.samples import Samples
 from sril.methods.validation import Validation
 from sril.networks.backbone import Backbone
 from sril.networks.classifiers import ROWS_AT_ONCE, Classifier, Discriminant
+from sril.training.task import Task
 
 _LIFT = 0.25
 """The centre's squared height above the means, as a share of their squared distance from it."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from sril.data.images import KEY_BYTES, rows_by_class, surviving
 from sril.methods.archive import Embeddings
-from sril.methods.base import Method, MethodSettings, Task
+from sril.methods.base import Method, MethodSettings
 from sril.methods.near_duplicates import (
     FOLDS,
     MOST_CLUSTERED,
@@ -26,6 +26,8 @@ from sril.methods.validation import Validation
 from sril.networks.backbone import Backbone
 from sril.networks.classifiers import ROWS_AT_ONCE, Classifier
 from sril.networks.encoders import PooledLayers, UnitEmbedding
+from sril.networks.sharing import freeze
+from sril.training.task import Task
 
 _UNGROUPED = -1
 
@@ -51,7 +53,7 @@ class Frozen(Method):
 
     def __init__(self, settings: FrozenSettings, backbone: Backbone) -> None:
         super().__init__(settings, backbone)
-        self.backbone = backbone.requires_grad_(False)
+        self.backbone = freeze(backbone)
         # A model folder reads what is under this name only to learn or forget.
         self.archive: Any = nn.ModuleDict({"embeddings": Embeddings()})
         self.register_buffer("labels", torch.zeros(0, dtype=torch.int64))

@@ -15,7 +15,7 @@ from sril.data.images import key_of
 from sril.errors import SrilError, listing
 from sril.methods.base import Method
 from sril.methods.method_files import MODULE_PREFIX, run_file
-from sril.methods.plugins.base import Plugin
+from sril.methods.plugin import Plugin
 
 VARIABLE = "SRIL_METHODS"
 ENTRY_POINTS = "sril.methods"

@@ -8,59 +8,62 @@ from typing import Any
 
 from sril.errors import SrilError, listing, unknown
 from sril.methods import outside
-from sril.methods.afc import Afc
 from sril.methods.base import Method
-from sril.methods.bic import Bic
-from sril.methods.der import Der
+from sril.methods.by_task.alice import Alice
+from sril.methods.by_task.bounds import FrozenAfterFirst, TaskFinetune, TaskJoint
+from sril.methods.by_task.ewc import Ewc
+from sril.methods.by_task.lwf import Lwf
+from sril.methods.by_task.mas import Mas
+from sril.methods.by_task.si import Si
 from sril.methods.discriminant import SharedCovariance
-from sril.methods.foster import Foster
-from sril.methods.icarl import Icarl
-from sril.methods.lucir import Lucir
+from sril.methods.kind import MethodKind
 from sril.methods.ncm import NearestClassMean
+from sril.methods.plugin import Plugin
 from sril.methods.plugins.aanet import Aanet
-from sril.methods.plugins.base import Plugin, joined
 from sril.methods.plugins.cscct import Cscct
 from sril.methods.plugins.cwi import Cwi
 from sril.methods.plugins.dde import Dde
 from sril.methods.plugins.geodl import Geodl
 from sril.methods.plugins.mnemonics import Mnemonics
-from sril.methods.podnet import Podnet
 from sril.methods.ranpac import RanPac
-from sril.methods.replay import Finetune, Joint, Replay
-from sril.methods.sril import Sril
-from sril.methods.sril_plus import SrilFrozen, SrilPlus
-from sril.methods.tasks.alice import Alice
-from sril.methods.tasks.bounds import FrozenAfterFirst, TaskFinetune, TaskJoint
-from sril.methods.tasks.lwf import Lwf
-from sril.methods.tasks.penalties import Ewc, Mas, Si
-from sril.methods.wa import Wa
+from sril.methods.rehearsal.afc import Afc
+from sril.methods.rehearsal.bic import Bic
+from sril.methods.rehearsal.der import Der
+from sril.methods.rehearsal.foster import Foster
+from sril.methods.rehearsal.icarl import Icarl
+from sril.methods.rehearsal.lucir import Lucir
+from sril.methods.rehearsal.podnet import Podnet
+from sril.methods.rehearsal.replay import FINETUNE, JOINT, Replay
+from sril.methods.rehearsal.sril import Sril
+from sril.methods.rehearsal.sril_plus import SRIL_FROZEN, SrilPlus
+from sril.methods.rehearsal.wa import Wa
 
-METHODS: dict[str, type[Method]] = {
-    "sril": Sril,
-    "sril-plus": SrilPlus,
-    "sril-frozen": SrilFrozen,
-    "icarl": Icarl,
-    "bic": Bic,
-    "wa": Wa,
-    "lucir": Lucir,
-    "podnet": Podnet,
-    "afc": Afc,
-    "der": Der,
-    "foster": Foster,
-    "replay": Replay,
-    "finetune": Finetune,
-    "joint": Joint,
-    "discriminant": SharedCovariance,
-    "ncm": NearestClassMean,
-    "ranpac": RanPac,
-    "alice": Alice,
-    "frozen": FrozenAfterFirst,
-    "lwf": Lwf,
-    "ewc": Ewc,
-    "si": Si,
-    "mas": Mas,
-    "task-finetune": TaskFinetune,
-    "task-joint": TaskJoint,
+METHODS: dict[str, MethodKind] = {
+    "sril": MethodKind.of(Sril),
+    "sril-plus": MethodKind.of(SrilPlus),
+    "sril-frozen": SRIL_FROZEN,
+    "icarl": MethodKind.of(Icarl),
+    "bic": MethodKind.of(Bic),
+    "wa": MethodKind.of(Wa),
+    "lucir": MethodKind.of(Lucir),
+    "podnet": MethodKind.of(Podnet),
+    "afc": MethodKind.of(Afc),
+    "der": MethodKind.of(Der),
+    "foster": MethodKind.of(Foster),
+    "replay": MethodKind.of(Replay),
+    "finetune": FINETUNE,
+    "joint": JOINT,
+    "discriminant": MethodKind.of(SharedCovariance),
+    "ncm": MethodKind.of(NearestClassMean),
+    "ranpac": MethodKind.of(RanPac),
+    "alice": MethodKind.of(Alice),
+    "frozen": MethodKind.of(FrozenAfterFirst),
+    "lwf": MethodKind.of(Lwf),
+    "ewc": MethodKind.of(Ewc),
+    "si": MethodKind.of(Si),
+    "mas": MethodKind.of(Mas),
+    "task-finetune": MethodKind.of(TaskFinetune),
+    "task-joint": MethodKind.of(TaskJoint),
 }
 PLUGINS: dict[str, type[Plugin]] = {
     "aanet": Aanet,
@@ -87,7 +90,9 @@ def register(kind: type, name: str | None = None) -> str:
 def choose_method(choice: MethodChoice, folder: Path = Path()) -> str:
     """The one name for what a user asked for. This runs any Python files that it names."""
     if isinstance(choice, type):
-        return next((n for n, kind in METHODS.items() if kind is choice), None) or register(choice)
+        return next((n for n, kind in METHODS.items() if kind.host is choice), None) or register(
+            choice
+        )
     text = os.fspath(choice).strip()
     parts = [text] if text.endswith(".py") and (folder / text).is_file() else text.split("+")
     host, *plugins = (
@@ -101,29 +106,30 @@ def choose_method(choice: MethodChoice, folder: Path = Path()) -> str:
     return name
 
 
-def method_named(name: str) -> type[Method]:
+def method_named(name: str) -> MethodKind:
     """`name` may come from a model folder, so it is never taken for a path."""
     host_name, *plugin_names = name.split("+")
-    method = _find(host_name, "method", METHODS)
-    if not issubclass(method, Method) or not hasattr(method, "Settings"):
+    found = _find(host_name, "method", METHODS)
+    if _is_plugin(found):
         raise SrilError(f"{host_name} is a plug-in; name its host first, as in podnet+{host_name}")
+    kind = found if isinstance(found, MethodKind) else MethodKind.of(found)
     for plugin_name in plugin_names:
         plugin = _find(plugin_name, "plug-in", PLUGINS)
-        if not issubclass(plugin, Plugin) or hasattr(plugin, "Settings"):
+        if not _is_plugin(plugin):
             raise SrilError(
                 f"{plugin_name} is a method, not a plug-in; those are {listing(PLUGINS)}"
             )
-        if not plugin.suits(method):
-            problem = "is already in" if issubclass(method, plugin) else "does not suit"
+        if not kind.takes(plugin):
+            problem = "is already in" if kind.has(plugin) else "does not suit"
             raise SrilError(
                 f"{plugin_name} {problem} {host_name}; its hosts are {listing(hosts_of(plugin))}"
             )
-        method = _joined(method, plugin)
-    return method
+        kind = _joined(kind, plugin)
+    return kind
 
 
 def hosts_of(plugin: type[Plugin]) -> list[str]:
-    return [name for name, method in METHODS.items() if plugin.suits(method)]
+    return [name for name, kind in METHODS.items() if kind.takes(plugin)]
 
 
 def others() -> dict[str, Any]:
@@ -139,7 +145,7 @@ def setting_names() -> set[str]:
 
 
 def settings_of(kind: Any) -> Any:
-    return kind.Settings if hasattr(kind, "Settings") else kind.Options
+    return kind.Options if _is_plugin(kind) else kind.Settings
 
 
 def source_mark(name: str) -> str:
@@ -155,7 +161,11 @@ def as_choice(name: str) -> str:
     return "+".join(files.get(part) or part for part in name.split("+"))
 
 
-_joined = cache(joined)
+_joined = cache(MethodKind.joined)
+
+
+def _is_plugin(found: Any) -> bool:
+    return isinstance(found, type) and issubclass(found, Plugin)
 
 
 def _find(name: str, kind: str, usual: dict[str, Any]) -> Any:

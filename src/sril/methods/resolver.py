@@ -1,23 +1,79 @@
-"""From a method's defaults and the user's overrides to its settings."""
+"""The one place where a method's settings are decided."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+from sril.errors import SrilError
 from sril.methods.base import MethodSettings
 from sril.methods.registry import method_named
-from sril.methods.trained import first_task_twins
 from sril.networks.catalogue import is_pretrained
+from sril.parts.optimisation import FIRST_TASK_TWINS
+
+Values = Mapping[str, Any]
+
+
+class RecipeSettings(NamedTuple):
+    shared: Values
+    """The recipe's table for every method. It may hold settings that this one lacks."""
+    own: Values
+    """Its tables for this method and its plug-ins."""
+
+
+class Layer(NamedTuple):
+    source: str
+    values: Values
+
+
+def layers_of(method: str, overrides: Values, recipe: RecipeSettings | None = None) -> list[Layer]:
+    """What lies over the method's defaults, lowest first. The last to name a setting decides it."""
+    kind = method_named(method).Settings
+    shared, own = recipe or ({}, {})
+    taken = kind.model_fields.keys() - kind.kept_from_recipes()
+    shared = {key: value for key, value in shared.items() if key in taken}
+    backbone = {**shared, **own, **overrides}.get("backbone", kind.model_fields["backbone"].default)
+
+    def preset(values: Values) -> Values:
+        return {key: value for key, value in values.items() if key not in kind.fixed()}
+
+    def cover_first_task(values: Values) -> Values:
+        twins = (twin for key, twin in FIRST_TASK_TWINS.items() if key in values)
+        return preset({twin: None for twin in twins if twin in kind.model_fields})
+
+    pretrained = kind.preset("pretrained_defaults") if is_pretrained(str(backbone)) else {}
+    benchmark = kind.preset("benchmark_defaults") if recipe else {}
+    return [
+        Layer("the defaults for a pretrained backbone", preset(pretrained)),
+        Layer("the defaults for a benchmark", preset(benchmark)),
+        Layer("the recipe", {**cover_first_task({**shared, **own}), **shared}),
+        Layer("the recipe's table for the method", own),
+        Layer("an override", {**cover_first_task(overrides), **overrides}),
+    ]
+
+
+def source_of(key: str, layers: list[Layer]) -> str:
+    """Where a setting's value came from, in words."""
+    sources = (layer.source for layer in reversed(layers) if key in layer.values)
+    return next(sources, "the method's defaults")
 
 
 def resolve_settings(
-    method: str, given: Mapping[str, Any], benchmark: bool = False
+    method: str, overrides: Values, recipe: RecipeSettings | None = None
 ) -> MethodSettings:
-    """The method's settings: the paper's, then those that suit the use, then the caller's."""
-    kind = method_named(method).Settings
-    backbone = given.get("backbone", kind.model_fields["backbone"].default)
-    defaults = dict(kind.pretrained_defaults) if is_pretrained(str(backbone)) else {}
-    defaults |= {key: None for key in first_task_twins(given) if key in kind.model_fields}
-    if benchmark:
-        defaults |= kind.benchmark_defaults
-    defaults = {key: value for key, value in defaults.items() if key not in kind.fixed()}
-    return kind.parse({**defaults, **given}, f"{method} setting")
+    """The method's settings, with a `recipe` for a benchmark run.
+
+    Raises `SrilError` for a setting that is unknown, out of range, or asked for in vain.
+    """
+    kind, layers = method_named(method).Settings, layers_of(method, overrides, recipe)
+    values = {key: value for layer in layers for key, value in layer.values.items()}
+    sources = {key: source_of(key, layers) for key in values.keys() - overrides.keys()}
+    settings = kind.parse(values, f"{method} setting", sources)
+    # A recipe's table is at fault only if it is idle by itself, and not through what others set.
+    own = recipe.own if recipe else {}
+    asked = overrides.keys() | (own.keys() & kind.parse(own).unused().keys())
+    for key in asked & settings.unused().keys():
+        unasked = {k: v for layer in layers[:-2] for k, v in layer.values.items()}
+        if getattr(settings, key) != unasked.get(key, kind.model_fields[key].default):
+            raise SrilError(
+                f"{key} has no effect on {method}, which has {settings.unused()[key]}; leave it out"
+            )
+    return settings

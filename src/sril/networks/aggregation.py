@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from sril.errors import SrilError
 from sril.networks.backbone import Backbone, Features
+from sril.networks.sharing import freeze
 
 
 class _ScaledConvolution(nn.Module):
@@ -15,7 +16,7 @@ class _ScaledConvolution(nn.Module):
 
     def __init__(self, frozen: nn.Conv2d) -> None:
         super().__init__()
-        self.frozen = frozen.requires_grad_(False)
+        self.frozen = freeze(frozen)
         self.scales = nn.Parameter(torch.ones(frozen.weight.shape[:2].numel()))
 
     def forward(self, x: Tensor) -> Tensor:

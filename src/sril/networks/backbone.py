@@ -24,6 +24,7 @@ class BackboneSpec(Settings):
 
 class Features(NamedTuple):
     embedding: Tensor
+    """(batch, width)"""
     maps: list[Tensor]
     """Intermediate outputs that `embedding` was computed from, so gradients reach them."""
 
@@ -47,6 +48,8 @@ class Backbone(nn.Module):
         self.register_buffer("std", torch.tensor(spec.std, device="cpu").view(1, 3, 1, 1))
 
     def forward(self, images: Tensor) -> Features:
+        if images.is_mps:  # There, channels-last gives batch norm and pooling wrong gradients.
+            images = images.contiguous()
         return self.features((images - self.mean) / self.std)
 
     def features(self, normalised: Tensor) -> Features:

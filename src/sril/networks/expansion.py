@@ -1,7 +1,6 @@
 """Networks that grow by whole backbones, as in DER and FOSTER."""
 
 from collections.abc import Mapping
-from copy import deepcopy
 from typing import Self
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from sril.networks.backbone import Backbone, Features
 from sril.networks.heads import LinearHead, Network
+from sril.networks.sharing import freeze, snapshot
 
 
 class Concatenated(Backbone):
@@ -19,7 +19,8 @@ class Concatenated(Backbone):
         self.members = nn.ModuleList(members)
         self.width = sum(member.width for member in members)
         self.map_width, self.class_tokens = members[-1].map_width, members[-1].class_tokens
-        self.members[:-1].requires_grad_(False)
+        for member in members[:-1]:
+            freeze(member)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -43,8 +44,8 @@ def members_of(backbone: Backbone) -> list[Backbone]:
 @torch.no_grad()
 def expanded(network: Network, classes: int) -> Network:
     """A copy with its newest backbone repeated, and a random head that holds the old one."""
-    members, old = deepcopy(members_of(network.backbone)), network.head
-    backbone = Concatenated([*members, deepcopy(members[-1]).requires_grad_(True)])
+    members, old = [*map(snapshot, members_of(network.backbone))], network.head
+    backbone = Concatenated([*members, snapshot(members[-1])])
     head, known = LinearHead(backbone.width), old.classes
     head.grow(classes)
     head.weight[:known, : network.backbone.width] = old.get_parameter("weight")[:known]
@@ -56,6 +57,6 @@ def shaped_like(tensors: Mapping[str, Tensor], name: str, model: Backbone) -> Ne
     """A network of as many copies of `model` as the one that was saved under `name`."""
     prefix = f"{name}.backbone.members."
     members = {key.removeprefix(prefix).split(".")[0] for key in tensors if key.startswith(prefix)}
-    copies = [deepcopy(members_of(model)[-1]) for _ in range(max(len(members), 1))]
+    copies = [snapshot(members_of(model)[-1]) for _ in range(max(len(members), 1))]
     backbone = Concatenated(copies) if members else copies[0]
     return Network(backbone, LinearHead(backbone.width))

@@ -17,6 +17,7 @@ class Head(nn.Module):
     """Maps embeddings to `capacity` logits. Parameters with any axes have one row a class."""
 
     active: Tensor
+    """(capacity,): True for the rows that are classes."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -160,8 +161,11 @@ def printed_lsc_losses(logits: Tensor, labels: Tensor, margin: Tensor | float) -
 
 class Output(NamedTuple):
     logits: Tensor
+    """(batch, capacity), in float32. Columns past the last class hold `ABSENT`, -10000."""
     embedding: Tensor
+    """(batch, width), in float32: what the head reads."""
     maps: list[Tensor]
+    """Some layers' outputs. `Backbone.by_position` views one as (batch, position, channel)."""
 
 
 class Network(nn.Module):
@@ -176,7 +180,9 @@ class Network(nn.Module):
         return self.backbone(images)
 
     def forward(self, images: Tensor) -> Output:
-        embedding, maps = self.features(images)
-        embedding = embedding.float()
-        with torch.autocast(images.device.type, enabled=False):
+        return self.classify(self.features(images))
+
+    def classify(self, features: Features) -> Output:
+        embedding, maps = features.embedding.float(), features.maps
+        with torch.autocast(embedding.device.type, enabled=False):
             return Output(self.head(embedding), embedding, maps)

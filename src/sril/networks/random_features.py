@@ -60,7 +60,8 @@ class RandomFeatures(nn.Module):
 
     def layout(self, cells: Tensor) -> Tensor:
         """The standardised mean of each quadrant."""
-        return F.avg_pool2d(self._standardised(cells), _CELLS_ACROSS // 2).flatten(1)
+        # On MPS, pooling a channels-last tensor gives wrong gradients.
+        return F.avg_pool2d(self._standardised(cells).contiguous(), _CELLS_ACROSS // 2).flatten(1)
 
     def forward(self, cells: Tensor) -> Tensor:
         whole = (unit(self.layout(cells)) @ self.of_layout).relu()

@@ -16,13 +16,13 @@ from sril.experiments.recipe import Protocol
 from sril.experiments.run_folder import RunFolder
 from sril.experiments.tasks import Tasks
 from sril.learner.model import Model
-from sril.methods.trained import Trained
 from sril.networks.heads import LinearHead, Network
 from sril.sweeps.suite import Job
 from sril.training.checkpoints import stage_fingerprint
 from sril.training.execution import Execution
 from sril.training.loop import Trainer
-from sril.training.stage import Objective, Schedule, Stage
+from sril.training.objective import Objective
+from sril.training.stage import Schedule, Stage
 from sril.training.step import Step
 
 _LATER_STEP_COST = 1.5
@@ -151,10 +151,11 @@ def _first_stage(each: Experiment) -> str | None:
 def _probe(each: Experiment, execution: Execution) -> tuple[int, float]:
     """The images' side, and the seconds that a plain step takes on made-up images."""
     method = Model.new(each.method, each.settings, each.seed)
-    side, trained = method.record.backbone.image_size, method.method
-    if not isinstance(trained, Trained):
+    side, backbone = method.record.backbone.image_size, method.method.trained_backbone()
+    if backbone is None:
         return side, 0.0
-    backbone, size = trained.network.backbone, trained.settings.batch_size
+    trained = method.method.settings
+    size = trained.batch_size
     network = Network(backbone, LinearHead(backbone.width))
     network.head.grow(1)
     images = ImageSet.of(np.zeros((size, side, side, 3), np.uint8), np.zeros(size))

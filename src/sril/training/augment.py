@@ -42,7 +42,7 @@ class Augmentation:
         return torch.cat(columns, 1)
 
     def __call__(self, pixels: Tensor, noise: Tensor) -> Tensor:
-        """Pixels and their noise to a backbone's input."""
+        """(n, side, side, 3) pixels and their rows of noise, to (n, 3, side, side) from 0 to 1."""
         left, top, area, aspect, mirror, light = noise[:, :NOISE_PER_IMAGE].unbind(1)
         mirrored = mirror < (0.5 if self.flip else 0.0)
         if self.crop == "resize":
@@ -57,7 +57,7 @@ class Augmentation:
         if self.cutout:
             centres = noise[:, NOISE_PER_IMAGE : NOISE_PER_IMAGE + 2]
             images = _blacked_out(images, centres, self.cutout)
-        return images.contiguous(memory_format=torch.channels_last)
+        return images
 
 
 def _blacked_out(images: Tensor, centres: Tensor, share: float) -> Tensor:
@@ -95,4 +95,6 @@ def _resized_crop(
     x = x + ((1 - width) * (2 * left - 1))[:, None]
     y = y + ((1 - height) * (2 * top - 1))[:, None]
     grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1)
-    return F.grid_sample(as_images(pixels), grid, padding_mode="border", align_corners=False)
+    # Clamping to the outer pixels' centres is border padding, which MPS lacks before torch 2.13.
+    inside = grid.clamp(-1 + 1 / side, 1 - 1 / side)
+    return F.grid_sample(as_images(pixels), inside, align_corners=False)

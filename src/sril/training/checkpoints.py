@@ -46,7 +46,7 @@ class Position:
 
 
 def write_checkpoint(path: Path, step: Step, position: Position) -> None:
-    tensors = {name: value.detach().cpu().contiguous() for name, value in step.tensors().items()}
+    tensors = {n: t.detach().cpu().contiguous() for n, t in step.changing_tensors().items()}
     path.parent.mkdir(parents=True, exist_ok=True)
     write_bytes(path, save(tensors, {"position": json.dumps(vars(position))}))
 
@@ -56,7 +56,7 @@ def read_checkpoint(path: Path | None, step: Step) -> Position | None:
     """Load the checkpoint into `step`, if there is a usable one. Training can remake any."""
     if path is None or not path.exists():
         return None
-    tensors = step.tensors()
+    tensors = step.changing_tensors()
     try:
         with safe_open(path, "pt") as file:
             saved = {name: file.get_tensor(name) for name in tensors}
@@ -81,7 +81,7 @@ def seconds_checkpointed(folder: Path, task: int) -> float:
 def stage_fingerprint(stage: Stage, step: Step, seed: int) -> str:
     """A hash of everything that decides a stage's result, the code that runs it included."""
     schedule = stage.schedule.batch_size, stage.schedule.rates(stage.steps).tolist()
-    images = stage.images.fingerprint(), stage.images.side
+    images = stage.images.fingerprint(), getattr(stage.images, "side", None)
     code = package_digest(), torch.__version__, objects_digest(_users_code(stage, step))
     digest = hashlib.sha256(repr((step.structure(), schedule, images, seed, code)).encode())
     for tensor in step.tensors().values():

@@ -12,7 +12,8 @@ from typing import Literal
 
 import torch
 
-from sril.errors import SrilError
+from sril import progress
+from sril.errors import SrilError, first_line
 from sril.settings import Settings
 
 Precision = Literal["bfloat16", "float32"]
@@ -43,6 +44,11 @@ class Execution(Settings):
     def place(self) -> torch.device:
         return torch.device(self.device)
 
+    @property
+    def memory_format(self) -> torch.memory_format:
+        """Channels-last is faster, but on MPS it gives batch norm and pooling wrong gradients."""
+        return torch.contiguous_format if self.place.type == "mps" else torch.channels_last
+
     def compiles(self, steps: int) -> bool:
         return steps >= STEPS_THAT_REPAY_COMPILING if self.compile is None else self.compile
 
@@ -55,13 +61,27 @@ class Execution(Settings):
 def _device(name: str | None) -> torch.device:
     present = {"cuda": torch.cuda.device_count, "mps": torch.mps.device_count, "cpu": lambda: 1}
     if name in (None, "auto"):
-        return torch.device(next(kind for kind, count in present.items() if count()))
+        fastest = torch.device(next(kind for kind, count in present.items() if count()))
+        if problem := _why_unusable(fastest):
+            progress.warn(f"PyTorch cannot use the GPU, so the CPU works instead: {problem}")
+        return torch.device("cpu") if problem else fastest
     kind, _, index = str(name).partition(":")
     if kind not in present or not (index or "0").isdecimal():
         raise SrilError(f"unknown device {name!r}; use cpu, cuda, cuda:N or mps")
     if int(index or 0) >= present[kind]():
         raise SrilError(f"this machine has no device {name!r}; try --device cpu")
-    return torch.device(str(name))
+    if problem := _why_unusable(device := torch.device(str(name))):
+        raise SrilError(f"PyTorch cannot use the device {name!r} ({problem}); try --device cpu")
+    return device
+
+
+def _why_unusable(device: torch.device) -> str | None:
+    """A card is counted even if its driver or its architecture is too old for this PyTorch."""
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except RuntimeError as error:
+        return first_line(error)
+    return None
 
 
 def _has_bfloat16(device: torch.device) -> bool:

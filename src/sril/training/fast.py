@@ -1,7 +1,6 @@
 """The fast paths for a step: compiled by Inductor, and captured as a CUDA graph."""
 
 from collections.abc import Callable, Sequence
-from copy import deepcopy
 from typing import NamedTuple
 
 import torch
@@ -10,8 +9,9 @@ from torch.func import functional_call
 
 from sril import progress
 from sril.errors import first_line
+from sril.networks.sharing import snapshot
 from sril.training.batch_norm import CPU_BATCH_NORM
-from sril.training.stage import Signals
+from sril.training.objective import Signals
 from sril.training.step import Step
 
 StepFunction = Callable[..., Signals]
@@ -58,7 +58,7 @@ def _compile(step: Step, example: Sequence[Tensor]) -> _Program:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     # Of a module that two others share, `functional_call` leaves its fake tensors behind.
-    state, names, traced = step.tensors(), list[str](), deepcopy(step)
+    state, names, traced = step.tensors(), list[str](), snapshot(step)
 
     def flat_step(*tensors: Tensor) -> list[Tensor]:
         named = dict(zip(state, tensors, strict=False))
@@ -75,22 +75,29 @@ def _compile(step: Step, example: Sequence[Tensor]) -> _Program:
 
 
 def captured(function: StepFunction, step: Step, example: Sequence[Tensor]) -> StepFunction:
-    """`function` as a CUDA graph. Each call overwrites the signals of the one before."""
+    """`function` as a CUDA graph. Each call overwrites the signals of the one before.
+
+    If the capture fails, this warns and returns `function` itself.
+    """
     inputs = [tensor.clone() for tensor in example]
-    state = [tensor.detach() for tensor in step.tensors().values()]
+    state = [tensor.detach() for tensor in step.changing_tensors().values()]
     before = [tensor.clone() for tensor in state]
-    side_stream = torch.cuda.Stream()
-    side_stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side_stream):
-        for _ in range(_WARM_UP_STEPS):
-            function(*inputs)
-    torch.cuda.current_stream().wait_stream(side_stream)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        signals = function(*inputs)
-    # The warm-up steps were real ones.
-    for tensor, saved in zip(state, before, strict=True):
-        tensor.copy_(saved)
+    # Left to itself, torch would capture on a stream of the first GPU that it ever captured on.
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    try:
+        with torch.cuda.stream(stream):
+            for _ in range(_WARM_UP_STEPS):
+                function(*inputs)
+            with torch.cuda.graph(graph, stream=stream):
+                signals = function(*inputs)
+    except RuntimeError as error:
+        progress.warn(f"the step runs without a CUDA graph, which failed: {first_line(error)}")
+        return function
+    finally:
+        torch.cuda.current_stream().wait_stream(stream)
+        for tensor, saved in zip(state, before, strict=True):  # The warm-up steps were real ones.
+            tensor.copy_(saved)
 
     def replay(*batch: Tensor) -> Signals:
         for slot, tensor in zip(inputs, batch, strict=True):

@@ -1,7 +1,6 @@
 """Embedding images in bounded batches, on the fast path."""
 
 from collections.abc import Callable, Iterable
-from copy import deepcopy
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from sril import progress
 from sril.data.images import ImageSet
 from sril.networks.backbone import as_images
+from sril.networks.sharing import snapshot
 from sril.training import ranks
 from sril.training.execution import Execution, keep_freed_memory
 
@@ -27,19 +27,24 @@ def mirrored(pixels: Tensor) -> Tensor:
 class Embedder:
     """A frozen copy of an encoder (images to vectors), on the device and in its precision."""
 
-    def __init__(self, encoder: nn.Module, execution: Execution) -> None:
+    def __init__(
+        self, encoder: nn.Module, execution: Execution, largest_batch: int | None = None
+    ) -> None:
         keep_freed_memory()
         self._execution = execution
-        self._encoder = deepcopy(encoder).eval().requires_grad_(False)
-        self._encoder.to(execution.place, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._largest_batch = min(largest_batch or _LARGEST_BATCH, _LARGEST_BATCH)
+        self._encoder = snapshot(encoder, movable=True).eval().requires_grad_(False)
+        self._encoder.to(execution.place, memory_format=execution.memory_format)  # type: ignore[call-overload]
         if execution.precision == "bfloat16":
             for layer in self._encoder.modules():
                 if type(layer) in (nn.Linear, nn.Conv2d):
                     layer.bfloat16()
 
     def batch_size(self, side: int) -> int:
-        budget = _PIXELS_PER_BATCH[self._execution.place.type]
-        return min(max(budget // side**2, 1), _LARGEST_BATCH)
+        """How many images of this side suit the device, within the caller's limit."""
+        return min(
+            max(_PIXELS_PER_BATCH[self._execution.place.type] // side**2, 1), self._largest_batch
+        )
 
     def __call__(
         self, images: ImageSet, prepare: Preparation = as_images, dtype: torch.dtype = torch.float32
@@ -68,8 +73,17 @@ class Embedder:
         self, batches: Iterable[np.ndarray], prepare: Preparation = as_images
     ) -> Iterable[Tensor]:
         for pixels in batches:
-            batch = torch.from_numpy(pixels).to(self._execution.place)
-            images = prepare(batch)
-            with self._execution.autocast():
-                vectors = self._encoder(images)
-            yield vectors.float().cpu()
+            yield self._encode(prepare(torch.from_numpy(pixels).to(self._execution.place)))
+
+    def _encode(self, images: Tensor) -> Tensor:
+        """If the device runs out of memory, batches are halved from then on until they fit."""
+        while True:
+            try:
+                with self._execution.autocast():
+                    parts = images.split(self._largest_batch)
+                    return torch.cat([self._encoder(part).float().cpu() for part in parts])
+            except RuntimeError as error:  # MPS raises no `OutOfMemoryError`.
+                failed = min(len(images), self._largest_batch)
+                if failed == 1 or "out of memory" not in str(error):
+                    raise
+                self._largest_batch = failed // 2

@@ -98,15 +98,17 @@ class Trainer:
         started = time.monotonic() - position.seconds
         batches = Feed(stage, self.execution.place, seed).batches(position.steps)
         first = next(batches)
-        function = self._fastest(stage, step, first)
+        place = self.execution.place
+        with seeded(seed, device=place):  # Compiling and capturing run trial steps.
+            function = self._fastest(stage, step, first)
         # Reading a signal waits for the device, which costs nothing on a CPU.
-        read_every = 1 if self.execution.place.type == "cpu" else _STEPS_BETWEEN_READS_ON_GPU
+        read_every = 1 if place.type == "cpu" else _STEPS_BETWEEN_READS_ON_GPU
         mark_every = math.ceil(stage.steps / _POINTS_ON_A_CURVE)
         unread: list[Tensor] = []
         saved_at = time.monotonic()
         with progress.bar(label, stage.steps, position.steps) as advance:
             for number, batch in enumerate(chain([first], batches), start=position.steps + 1):
-                with seeded(seed, number):
+                with seeded(seed, number, device=place):
                     signals = function(*batch)
                 unread.append(torch.stack(list(signals.values())))
                 if stage.after_epoch and not number % stage.steps_per_epoch:
@@ -119,7 +121,8 @@ class Trainer:
                 due = finished or self.is_late(saved_at)
                 if due:
                     step.average_buffers()
-                _require_finite([sums, *step.tensors().values()] if due else [sums], label, number)
+                state = step.changing_tensors().values() if due else ()
+                _require_finite([sums, *state], label, number)
                 for name, total in zip(signals, sums.tolist(), strict=True):
                     position.sums[name] = position.sums.get(name, 0.0) + total
                 position.steps, position.seconds = number, time.monotonic() - started
@@ -137,7 +140,7 @@ class Trainer:
                 unread.clear()
 
     def is_late(self, saved_at: float) -> bool:
-        """Whether a checkpoint is due. All ranks go by the leader's clock."""
+        """Whether a checkpoint is due. All ranks go by rank 0's clock."""
         return ranks.broadcast(time.monotonic() - saved_at >= _SECONDS_BETWEEN_CHECKPOINTS)
 
     def report(self, stage: Stage, steps: int) -> None:
@@ -175,12 +178,15 @@ def _require_finite(tensors: list[Tensor], label: str, step: int) -> None:
 
 @contextmanager
 def _placed(stage: Stage, execution: Execution) -> Iterator[None]:
-    home = next(stage.objective.parameters()).device  # An interlude finds it on the device.
+    """Keep the objective on the device meanwhile. A nested stage finds it there already."""
+    home, cudnn = next(stage.objective.parameters()).device, torch.backends.cudnn
     with ExitStack() as stack:
         if execution.place.type == "cuda":
             stack.enter_context(torch.cuda.device(execution.place))
-            stack.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=True))
-        stage.objective.to(execution.place, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            # `cudnn.flags` would also reset the user's choice of TF32 and of determinism.
+            stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+            cudnn.benchmark = not cudnn.deterministic
+        stage.objective.to(execution.place, memory_format=execution.memory_format)  # type: ignore[call-overload]
         try:
             yield
         finally:

@@ -1,7 +1,7 @@
 """Seeds derived from a position in the run, so that resuming needs no generator state."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -17,8 +17,17 @@ def generator(*position: object) -> torch.Generator:
 
 
 @contextmanager
-def seeded(*position: object) -> Iterator[None]:
-    """Seed torch's own CPU generator for a while, and leave the caller's sequence as it was."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive_seed(*position))
+def seeded(*position: object, device: torch.device | None = None) -> Iterator[None]:
+    """Seed torch's own generators, the CPU's and `device`'s, and restore them afterwards."""
+    seed, generators = derive_seed(*position), [torch.default_generator]
+    with ExitStack() as restore:
+        if device and device.type == "cuda":
+            index = torch.cuda.current_device() if device.index is None else device.index
+            generators += torch.cuda.default_generators[index : index + 1]
+        if device and device.type == "mps":
+            restore.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+            torch.mps.manual_seed(seed)
+        for each in generators:
+            restore.callback(each.set_state, each.get_state())
+            each.manual_seed(seed)
         yield

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from copy import deepcopy
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from sril import progress
 from sril.data.images import ImageSet
 from sril.networks.backbone import as_images
 from sril.networks.heads import Network
+from sril.networks.sharing import snapshot
 from sril.training.execution import Execution
 
 Score = Callable[[Tensor, Tensor], Tensor]
@@ -28,9 +28,10 @@ def mean_sensitivity(
     score: Score,
     power: int,
     execution: Execution,
+    largest_batch: int,
 ) -> list[Tensor]:
     """The mean of |d score / d weight| ** power, for each named weight. `classes` are scored."""
-    network = deepcopy(network).eval().requires_grad_(False).to(execution.place)
+    network = snapshot(network, movable=True).eval().requires_grad_(False).to(execution.place)
     weights = {name: network.get_parameter(name).contiguous() for name in names}
     classes = classes.to(execution.place)
 
@@ -39,7 +40,8 @@ def mean_sensitivity(
         return score(logits[0, classes], classes == label)
 
     entries = sum(weight.numel() for weight in weights.values())
-    size = max(min(_GRADIENT_ENTRIES_AT_ONCE // entries, _PIXELS_AT_ONCE // images.side**2), 1)
+    fitting = min(_GRADIENT_ENTRIES_AT_ONCE // entries, _PIXELS_AT_ONCE // images.side**2)
+    size = max(min(fitting, largest_batch), 1)
     totals = [torch.zeros_like(weight) for weight in weights.values()]
     with progress.bar("Measuring importance", len(images)) as advance, warnings.catch_warnings():
         # A note to PyTorch's developers, about operators that it loops over.

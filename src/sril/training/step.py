@@ -1,15 +1,28 @@
 """One whole training step, from raw pixels to updated weights."""
 
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
 import torch
 from torch import Tensor, nn
 
+from sril.networks.sharing import frozen_weights
 from sril.training import muon, ranks
 from sril.training.execution import Execution
-from sril.training.stage import Batch, Signals, Stage
+from sril.training.objective import Batch, Gradients, Signals
+from sril.training.optimiser import adam_directions, descend, sgd_directions
+from sril.training.stage import Stage
+
+
+def _zeros_like(weights: Iterable[Tensor]) -> nn.ParameterList:
+    return nn.ParameterList(nn.Parameter(torch.zeros_like(w), requires_grad=False) for w in weights)
 
 
 class Step(nn.Module):
     """All that a step reads or changes is in this module's state, so it can be traced whole."""
+
+    updates: Tensor
+    """How many times AdamW has stepped."""
 
     def __init__(self, stage: Stage, execution: Execution) -> None:
         super().__init__()
@@ -25,60 +38,96 @@ class Step(nn.Module):
             for name, layer in stage.objective.named_modules()
             if self.optimiser.muon and isinstance(layer, nn.Conv2d)
         ]
-        self.momenta = nn.ParameterList(
-            nn.Parameter(torch.zeros_like(weight), requires_grad=False)
-            for weight in trained.values()
-        )
+        self.momenta = _zeros_like(trained.values())
+        if self.optimiser.algorithm == "adamw":
+            self.squares = _zeros_like(trained.values())
+            self.register_buffer("updates", torch.zeros((), device=execution.place))
 
-    def forward(self, pixels: Tensor, labels: Tensor, noise: Tensor, lr: Tensor) -> Signals:
-        parameters = dict(self.objective.named_parameters())
+    def forward(
+        self, pixels: Tensor, labels: Tensor, ids: Tensor, noise: Tensor, lr: Tensor
+    ) -> Signals:
+        objective, batch = self.objective, self._batch(pixels, labels, ids, noise)
+        parameters = dict(objective.named_parameters())
         weights: list[Tensor] = [parameters[name] for name in self.trained_names]
-        images, size = self.augmentation(pixels, noise), len(labels)
-        batch = Batch(images[:size], labels, images[size:] if len(images) > size else None)
         with torch.enable_grad():
             with self.execution.autocast():
-                signals = self.objective(batch)
-            gradients = ranks.means(torch.autograd.grad(signals["loss"], weights))
+                signals = objective(batch)
+            averaged = ranks.means(torch.autograd.grad(signals["loss"], weights))
+            gradients = dict(zip(self.trained_names, averaged, strict=True))
+            with self.execution.autocast():
+                gradients = objective.edit_gradients(gradients, batch)
         with torch.no_grad():
             values = ranks.means([value.detach().float() for value in signals.values()])
             signals = dict(zip(signals, values, strict=True))
-            self.objective.before_update(signals)
+            objective.before_update(signals)
             self._update(weights, gradients, lr)
-            self.objective.after_update(dict(zip(self.trained_names, gradients, strict=True)), lr)
+            objective.after_update(gradients, lr)
         return signals
 
-    def _update(self, weights: list[Tensor], gradients: list[Tensor], lr: Tensor) -> None:
-        """SGD over all tensors at once: a launch for each would dominate a small network's step."""
-        sgd, origins = self.optimiser, self.objective.decay_origins()
-        clamped = torch._foreach_clamp_max(
-            torch._foreach_clamp_min(gradients, -sgd.clamp), sgd.clamp
+    def _batch(self, pixels: Tensor, labels: Tensor, ids: Tensor, noise: Tensor) -> Batch:
+        images, size = pixels, len(labels)
+        if self.augmentation:
+            images = self.augmentation(pixels, noise)
+            images = images.contiguous(memory_format=self.execution.memory_format)
+        companions = images[size:] if len(images) > size else None
+        return Batch(images[:size], labels, companions, ids, pixels[:size])
+
+    def _update(self, weights: list[Tensor], gradients: Gradients, lr: Tensor) -> None:
+        """Tensors that share a rate move together: a launch for each would dominate the step."""
+        optimiser, names = self.optimiser, self.trained_names
+        scales, origins = self.objective.update_scales(), self.objective.decay_origins()
+        slopes = torch._foreach_clamp_max(
+            torch._foreach_clamp_min([gradients[name] for name in names], -optimiser.clamp),
+            optimiser.clamp,
         )
-        scales, backbone_lr = self.objective.update_scales(), lr * sgd.backbone_lr_scale
-        torch._foreach_mul_(list(self.momenta), sgd.momentum)
-        by_sgd, by_muon = [], []
-        for name, weight, gradient, momentum in zip(
-            self.trained_names, weights, clamped, self.momenta, strict=True
-        ):
-            rate = backbone_lr if name.startswith("network.backbone.") else lr
-            rate = rate * scales[name] if name in scales else rate
-            if name in self.muon_names:
-                ahead = gradient + sgd.momentum * momentum.add_(gradient)
-                by_muon.append((weight, ahead, sgd.muon * rate))
+        if optimiser.algorithm == "adamw":
+            self.updates += 1
+        alike = defaultdict(list)
+        for at, name in enumerate(names):
+            by_muon = name in self.muon_names
+            alike[*optimiser.rate_and_decay(name), by_muon, id(scales.get(name))].append(at)
+        filters = []
+        for (lr_scale, decay, by_muon, _), places in alike.items():
+            rate, first = lr * lr_scale, names[places[0]]
+            rate = rate * scales[first] if first in scales else rate
+            moved, own = [weights[at] for at in places], [slopes[at] for at in places]
+            if by_muon:
+                momenta = [self.momenta[at] for at in places]
+                sgd_directions(own, momenta, optimiser.momentum)
+                for weight, slope, momentum in zip(moved, own, momenta, strict=True):
+                    nesterov = slope + optimiser.momentum * momentum
+                    filters.append((weight, nesterov, optimiser.muon * rate))
             else:
-                decayed = weight - origins[name] if name in origins else weight
-                by_sgd.append((weight, gradient, decayed, momentum, rate))
-        muon.turn(by_muon)
-        if by_sgd:
-            moved, slopes, decays, momenta, rates = zip(*by_sgd, strict=True)
-            torch._foreach_add_(momenta, torch._foreach_add(slopes, decays, alpha=sgd.weight_decay))
-            torch._foreach_addcmul_(moved, momenta, rates, value=-1)
+                offsets = [
+                    weights[at] - origins[names[at]] if names[at] in origins else weights[at]
+                    for at in places
+                ]
+                descend(moved, self._directions(places, own, offsets, decay), rate)
+        muon.turn(filters)
+
+    def _directions(
+        self, places: list[int], gradients: list[Tensor], offsets: list[Tensor], decay: float
+    ) -> Sequence[Tensor]:
+        """SGD adds the decay before its momentum, and AdamW after."""
+        momentum, momenta = self.optimiser.momentum, [self.momenta[at] for at in places]
+        if self.optimiser.algorithm == "sgd":
+            decayed = torch._foreach_add(gradients, offsets, alpha=decay)
+            return sgd_directions(list(decayed), momenta, momentum)
+        squares = [self.squares[at] for at in places]
+        directions = adam_directions(gradients, momenta, squares, momentum, self.updates)
+        return torch._foreach_add(list(directions), offsets, alpha=decay)
 
     def tensors(self) -> dict[str, Tensor]:
         return {**dict(self.named_parameters()), **dict(self.named_buffers())}
 
+    def changing_tensors(self) -> dict[str, Tensor]:
+        """All but the frozen weights, which a checkpoint need not hold."""
+        frozen = frozen_weights(self)
+        return {name: tensor for name, tensor in self.tensors().items() if name not in frozen}
+
     @torch.no_grad()
     def average_buffers(self) -> None:
-        """Statistics, such as batch norm's, that each rank has gathered from its own samples."""
+        """Average statistics, such as batch norm's, that each rank gathers for itself."""
         if self.ranks > 1:
             for buffer in self.buffers():
                 if buffer.is_floating_point():

@@ -1,23 +1,23 @@
 """CSCCT: Cross-Space Clustering and Controlled Transfer (Ashok et al., ECCV 2022)."""
 
-from typing import Any
-
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from sril.methods.base import Task
-from sril.methods.distillation import TEMPERATURE
-from sril.methods.incremental import Addition, Increment, Incremental, Seen
-from sril.methods.plugins.base import Plugin, PluginSettings
+from sril.methods.plugin import Plugin, PluginSettings
 from sril.networks.backbone import unit
-from sril.networks.heads import ABSENT, Network
-from sril.training.stage import Signals
+from sril.networks.heads import ABSENT
+from sril.parts.increment import Addition, Increment, Seen
+from sril.parts.losses import TEMPERATURE
+from sril.training.objective import Signals
+from sril.training.task import Task
 
 
 class CscctSettings(PluginSettings):
     lambda_clustering: float = Field(3.0, ge=0)
     lambda_transfer: float = Field(1.5, ge=0)
+
+    tuned = ("lambda_clustering", "lambda_transfer")
 
 
 def clustering_loss(student: Tensor, teacher: Tensor, labels: Tensor) -> Tensor:
@@ -46,13 +46,11 @@ class CrossSpaceTerms(Addition):
         }
 
 
-class Cscct(Plugin, Incremental):
+class Cscct(Plugin):
     Options = CscctSettings
-    settings: Any
     summary = "Cluster embeddings across the old and new spaces, and keep their resemblances."
 
-    def increment(self, task: Task, teacher: Network) -> Increment:
-        objective, chosen = super().increment(task, teacher), self.settings
+    def add_to_objective(self, task: Task, objective: Increment) -> None:
+        chosen = self.settings
         objective.additions.append(CrossSpaceTerms())
         objective.weigh(clustering=chosen.lambda_clustering, transfer=chosen.lambda_transfer)
-        return objective

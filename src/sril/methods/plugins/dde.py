@@ -2,24 +2,24 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from sril.methods.base import Task
-from sril.methods.imprinting import Imprinting
-from sril.methods.incremental import Addition, Increment, Seen
-from sril.methods.plugins.base import Plugin, PluginSettings
-from sril.networks.backbone import Backbone, unit
-from sril.networks.classifiers import ROWS_AT_ONCE, Classifier, TrainedHead
+from sril.methods.plugin import Offer, Plugin, PluginSettings
+from sril.methods.rehearsal.base import Rehearsal
+from sril.networks.backbone import unit
+from sril.networks.classifiers import ROWS_AT_ONCE, TrainedHead
 from sril.networks.encoders import UnitEmbedding
-from sril.networks.heads import Head, LocalSimilarityHead, Network
+from sril.networks.heads import Head, LocalSimilarityHead
+from sril.parts.increment import Addition, Increment, Seen
 from sril.training import ranks
+from sril.training.objective import Batch, Signals
 from sril.training.randomness import generator
-from sril.training.stage import Batch, Objective, Signals, Stage
+from sril.training.stage import Stage
+from sril.training.task import Task
 
 _DRIFT_MOMENTUM = 0.9
 
@@ -89,44 +89,40 @@ class WithoutDrift(TrainedHead):
         return super().logits(embedding) - unit(embedding) @ self.directions.T @ self.effects
 
 
-class Dde(Plugin, Imprinting):
+class Dde(Plugin):
     Options = DdeSettings
-    host_kind = Imprinting
-    settings: Any
     summary = "Classify each image with its neighbours in the old space, and remove the drift."
+    needs = Offer.TEACHER | Offer.IMPRINTED_HEAD
 
-    def __init__(self, settings: Any, backbone: Backbone) -> None:
-        super().__init__(settings, backbone)
-        self.colliding = CollidingEffect(backbone.width)
+    def __init__(self, host: Rehearsal) -> None:
+        super().__init__(host)
+        self.colliding = host.colliding = CollidingEffect(host.network.backbone.width)
 
-    def increment(self, task: Task, teacher: Network) -> Increment:
+    def add_to_objective(self, task: Task, objective: Increment) -> None:
         last = self.colliding.drifts[1]
         self.colliding.drifts = torch.stack([last, torch.zeros_like(last)])
-        objective = super().increment(task, teacher)
         objective.additions.append(self.colliding)
-        return objective
 
-    def main_stage(self, task: Task, objective: Objective) -> Stage:
-        stage = super().main_stage(task, objective)
+    def wrap_stage(self, task: Task, stage: Stage) -> Stage:
+        """Each epoch finds every image's neighbours afresh, among augmented images."""
+        objective, augmentation = stage.objective, self.settings.augmentation()
         if not isinstance(objective, Increment):
             return stage
-        encoder, augmentation = UnitEmbedding(objective.teacher.backbone), stage.augmentation
+        encoder = UnitEmbedding(objective.teacher.backbone)
         is_new = torch.from_numpy(np.isin(stage.images.labels, task.taught_classes))
 
         def neighbours(epoch: int) -> Tensor:
             random = generator(task.seed, task.number, "neighbours", epoch)
 
             def augmented(pixels: Tensor) -> Tensor:
-                return augmentation(
-                    pixels, augmentation.draw(len(pixels), random).to(pixels.device)
-                )
+                noise = augmentation.draw(len(pixels), random)
+                return augmentation(pixels, noise.to(pixels.device))
 
-            return nearest_new(
-                task.embed(encoder, stage.images, augmented), is_new, self.settings.neighbours
-            )
+            embeddings = task.embed(encoder, stage.images, augmented)
+            return nearest_new(embeddings, is_new, self.settings.neighbours)
 
         return replace(stage, companions=neighbours)
 
-    def head_classifier(self) -> Classifier:
+    def wrap_classifier(self, classifier: TrainedHead) -> TrainedHead:
         shares = self.settings.removal_alpha, self.settings.removal_beta
-        return WithoutDrift(self.network.head, self.colliding.drifts, *shares)
+        return WithoutDrift(classifier.head, self.colliding.drifts, *shares)

@@ -4,18 +4,16 @@ The released code approximates the kernel, in a way that cannot work on 64 dimen
 is exact.
 """
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from sril.methods.base import Method, Task
-from sril.methods.imprinting import Imprinting
-from sril.methods.incremental import Addition, Increment, Seen
-from sril.methods.plugins.base import Plugin, PluginSettings
+from sril.methods.plugin import Offer, Plugin, PluginSettings
 from sril.networks.backbone import unit
-from sril.networks.heads import Network
-from sril.training.stage import Signals
+from sril.parts.increment import Addition, Increment, Seen
+from sril.training.objective import Signals
+from sril.training.task import Task
 
 _SAME_DIRECTION = 1e-6
 
@@ -64,18 +62,12 @@ class GeodesicDistillation(Addition):
         return {"embedding": (1 - product(own, other) / lengths).mean()}
 
 
-class Geodl(Plugin, Imprinting):
+class Geodl(Plugin):
     Options = GeodlSettings
-    settings: Any
     summary = "Distil embeddings along the geodesic between the old and new subspaces."
+    needs = Offer.TEACHER | Offer.EMBEDDING_TERM
 
-    @classmethod
-    def suits(cls, host: type[Method]) -> bool:
-        return super().suits(host) and issubclass(host, Imprinting) and host.distils_embedding
-
-    def increment(self, task: Task, teacher: Network) -> Increment:
-        objective = super().increment(task, teacher)
+    def add_to_objective(self, task: Task, objective: Increment) -> None:
         objective.additions.append(GeodesicDistillation(self.settings.geodesic_form))
         if hasattr(objective.weights, "ranking"):  # The authors turn LUCIR's margin off.
             objective.weigh(ranking=0)
-        return objective

@@ -6,6 +6,8 @@ then moves a pixel by 1e-5 grey levels in all, so each image's gradient is scale
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import numpy as np
@@ -16,13 +18,15 @@ from torch.func import functional_call
 from torch.nn import functional as F
 
 from sril.data.images import ImageSet, rows_by_class
-from sril.memory import Memory
-from sril.methods.base import Task
-from sril.methods.plugins.base import Plugin, PluginSettings
-from sril.methods.rehearsal import Rehearsal
-from sril.networks.backbone import Backbone, as_images, unit
+from sril.methods.plugin import Offer, Plugin, PluginSettings
+from sril.methods.rehearsal.base import Rehearsal
+from sril.networks.backbone import as_images, unit
+from sril.networks.encoders import FinalEmbedding
 from sril.networks.heads import ABSENT, Network
-from sril.training.stage import Batch, Objective, Schedule, Signals, paused
+from sril.parts.memory import Memory
+from sril.training.objective import Batch, Objective, Signals, paused
+from sril.training.stage import Schedule
+from sril.training.task import Task
 
 _INNER_STEPS = 3
 _INNER_LR = 0.01
@@ -105,19 +109,19 @@ class PixelTraining(Objective):
         self.turn.copy_((self.turn + len(self.turn)) % len(self.moving))
 
 
-class Mnemonics(Plugin, Rehearsal):
+class Mnemonics(Plugin):
     Options = MnemonicsSettings
-    host_kind = Rehearsal
-    settings: Any
     summary = "Optimise the stored images' pixels, so that they stand for their classes better."
+    needs = Offer.MEMORY
 
-    def __init__(self, settings: Any, backbone: Backbone) -> None:
-        super().__init__(settings, backbone)
-        # Steps are far smaller than a grey level.
-        self.memory = Memory(backbone.spec.image_size, torch.float32)
+    def __init__(self, host: Rehearsal) -> None:
+        super().__init__(host)
+        # Float pixels, since steps are far smaller than a grey level.
+        self.memory = host.memory = Memory(host.network.backbone.spec.image_size, torch.float32)
 
-    def update_memory(self, task: Task) -> None:
-        super().update_memory(task)
+    @contextmanager
+    def wrap_task(self, task: Task) -> Iterator[None]:
+        yield
         stored = self.memory.images
         new, odd = np.isin(stored.labels, task.taught_classes), np.zeros(len(stored), bool)
         for rows in rows_by_class(stored.labels).values():
@@ -134,10 +138,9 @@ class Mnemonics(Plugin, Rehearsal):
     ) -> None:
         if not (moving.any() and len(real)):
             return
-        chosen, exemplars = self.settings, self.memory.images[fitted]
-        objective = PixelTraining(
-            self.network, exemplars, self.embed(task, exemplars), moving[fitted], chosen
-        )
+        chosen, network, exemplars = self.settings, self.host.network, self.memory.images[fitted]
+        embeddings = task.embed(FinalEmbedding(network.backbone), exemplars)
+        objective = PixelTraining(network, exemplars, embeddings, moving[fitted], chosen)
         steps = chosen.pixel_epochs * math.ceil(moving.sum() / chosen.batch_size)
         schedule = Schedule(
             1,
@@ -148,6 +151,6 @@ class Mnemonics(Plugin, Rehearsal):
             drop_factor=0.5,
             length=steps,
         )
-        with paused(self.network.parameters()):
-            task.train(self.stage(name, objective, real, schedule).with_weight_decay(0))
+        with paused(network.parameters()):
+            task.train(chosen.stage(name, objective, real, schedule).with_weight_decay(0))
         self.memory.pixels[moving] = objective.pixels().detach()

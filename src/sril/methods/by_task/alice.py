@@ -1,0 +1,109 @@
+"""ALICE-85JJ: gradient-modulated consolidation. Its network is in `networks/junctions.py`.
+
+docs/tasks.md separates what the method's description fixes from what this project chose.
+"""
+
+from typing import Annotated, Any, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from sril.methods.by_task.base import TaskMethod, TaskSettings
+from sril.methods.by_task.tethered import Tethered
+from sril.networks.backbone import Backbone
+from sril.parts.axes import Axes, Matrices, as_block, fibres
+from sril.parts.base import Search
+from sril.parts.consolidation import Importance
+from sril.training.objective import Signals
+from sril.training.task import Task
+
+
+class AliceSettings(TaskSettings):
+    lambda_gmc: float = Field(3.0, ge=0)
+    beta: Annotated[float, Search(origin=1)] = Field(0.9, ge=0, lt=1)
+    rotate: bool = True
+    literal: bool = False
+
+    tuned = ("lambda_gmc", "beta")
+    # On photos nothing can measure what earlier tasks lose, so the default holds them firmly.
+    benchmark_defaults: ClassVar[dict[str, Any]] = {
+        "lambda_gmc": 0.1,
+    }
+
+
+class Gauge(nn.Module):
+    """One weight tensor's running importance `I`, and the scatter of its gradients."""
+
+    running: Tensor
+
+    def __init__(self, importance: Importance) -> None:
+        super().__init__()
+        self.register_buffer("running", torch.zeros(importance.omega.shape))
+        self.axes = Axes({d: rotation.clone() for d, rotation in importance.axes.items()})
+        self.scatter = Matrices({d: torch.zeros_like(m) for d, m in self.axes.items()})
+
+    def observe(self, gradient: Tensor, beta: Tensor) -> None:
+        self.running.lerp_(self.axes.coordinates(as_block(gradient)).abs(), 1 - beta)
+
+    def survey(self, gradient: Tensor) -> None:
+        for dimension, total in self.scatter.items():
+            rows = fibres(as_block(gradient), dimension)
+            total.add_(rows @ rows.T)
+
+    def turn(self, importance: Importance, tasks: int) -> None:
+        axes = self.axes.turned(importance.omega, tasks, self.scatter)
+        self.running = self.axes.carry(self.running.square(), axes).sqrt().contiguous()
+        self.axes = axes
+
+    def omega(self) -> Tensor:
+        return (self.running / self.running.mean().clamp(min=1e-30)).square()
+
+
+class GradientModulated(Tethered):
+    beta: Tensor
+    gauges: Any
+
+    def __init__(self, method: "Alice", index: int) -> None:
+        super().__init__(method, index, method.settings.lambda_gmc)
+        self.literal = method.settings.literal
+        self.register_buffer("beta", torch.tensor(method.settings.beta))
+        self.gauges = nn.ModuleList(map(Gauge, method.importances))
+
+    def before_update(self, signals: Signals) -> None:
+        if self.literal:  # The change is this one update's.
+            for _, weight, tether in self.each(self.tethers):
+                tether.anchor.copy_(weight)
+
+    def after_update(self, gradients: dict[str, Tensor], lr: Tensor) -> None:
+        super().after_update(gradients, lr)
+        for name, _, gauge in self.each(self.gauges):
+            gauge.observe(gradients[name], self.beta)
+            if not self.network.training:
+                gauge.survey(gradients[name])
+
+
+class Alice(TaskMethod):
+    Settings = AliceSettings
+    settings: AliceSettings
+    summary = "By task, no stored images: inhibition, junctions and consolidation."
+
+    def __init__(self, settings: AliceSettings, backbone: Backbone) -> None:
+        super().__init__(settings, backbone)
+        self.hold_importances(settings.rotate)
+
+    def train_task(self, task: Task, index: int) -> None:
+        objective, settling = GradientModulated(self, index), self.settings.settling
+        pairs = list(zip(objective.gauges, self.importances, strict=True))
+        self.train_part(task, "main", objective, (0, 1 - settling))
+        # Batch statistics hide any shift of a channel's mean from the gradient. Stored statistics
+        # do not follow such a shift, so importance must be measured with them in place.
+        self.network.eval()
+        self.train_part(task, "survey", objective, (1 - settling, 1 - settling / 2))
+        for gauge, importance in pairs:
+            gauge.turn(importance, int(self.consolidated))
+        self.train_part(task, "settling", objective, (1 - settling / 2, 1))
+        for gauge, importance in pairs:
+            importance.omega = importance.axes.carry(importance.omega, gauge.axes)
+            importance.axes = gauge.axes
+        self.consolidate([gauge.omega() for gauge, _ in pairs])

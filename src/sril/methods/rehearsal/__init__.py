@@ -1,0 +1,1 @@
+"""Class-incremental methods that train a network and replay stored exemplars: a paper a file."""
