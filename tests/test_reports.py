@@ -144,6 +144,15 @@ def test_a_shortened_run_is_marked_in_every_format(made_up, no_figures, command)
         assert "not comparable: epochs" in text
 
 
+def test_runs_from_different_versions_of_sril_are_pointed_out(made_up, no_figures, command):
+    made_up("a")
+    made_up("b", order=1)
+    assert "different versions" not in command("report", "runs")[2]
+    log = Path("runs/b/run.json")
+    log.write_text(json.dumps(json.loads(log.read_text()) | {"sril_code": "earlier"}))
+    assert "runs of sril were made by different versions" in command("report", "runs")[2]
+
+
 def test_every_analysis_is_drawn_and_names_stay_text(made_up):
     name = "=1+1 <b>50%_$x$"
     for weight in (1, 2, 4):

@@ -20,6 +20,7 @@ from sril.data import file_keys
 from sril.data.benchmarks import load_benchmark
 from sril.data.streaming import PhotoFiles
 from sril.errors import SrilError
+from sril.experiments import run_folder
 from sril.methods import registry
 from sril.sweeps.plan import plan
 from sril.sweeps.suite import jobs_of
@@ -64,6 +65,7 @@ def test_streamed_photos_are_known_by_their_content():
     first, second = write_data("first"), write_data("second", "xyz")
     results = on_folders(first, "a")
     assert reused(on_folders(shutil.copytree(first, "copy"), "b"))
+    assert reused(on_folders(shutil.make_archive("first", "zip", first), "zipped"))
     other = on_folders(second, "c")
     assert not reused(other) and other["images"] != results["images"]
     assert not reused(on_folders(first, "d", stream=False))
@@ -105,6 +107,14 @@ def test_replaced_weights_are_another_run(capsys):
         run("runs/a", 1)
     run("runs/b", 1)
     assert [row["runs"] for row in sril.report("runs")] == [1, 1]
+
+
+def test_a_run_says_when_sril_itself_has_changed(monkeypatch, capsys):
+    results = on_folders(write_data("data"), "run", "ncm")
+    assert on_folders("data", "run", "ncm") == results and "warning" not in capsys.readouterr().err
+    monkeypatch.setattr(run_folder, "package_digest", lambda: "edited")
+    assert on_folders("data", "run", "ncm") == results
+    assert "sril's own code has changed" in capsys.readouterr().err
 
 
 CELL = """

@@ -9,6 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from sril import progress
+from sril.code_identity import package_digest
 from sril.errors import SrilError
 from sril.experiments.run_migration import (
     FORMAT_VERSION,
@@ -67,6 +68,12 @@ class RunFolder:
         """Refuse other images or weights. Photos of a task after those `learned` may be mended."""
         if self.log.setdefault("data", tasks.fingerprint) != tasks.fingerprint:
             raise self._taken("on other images")
+        # Not refused, since runs must outlast an upgrade.
+        if self.log["sril_code"] != package_digest():
+            progress.warn(
+                f"sril's own code has changed since the run in {self.path} began; "
+                "to run it with today's code, choose another --out"
+            )
         if "unrecorded" in self.log:
             if unknown := " or ".join(self.log["unrecorded"]):
                 progress.warn(
@@ -113,7 +120,8 @@ class RunFolder:
             if self.path.is_file() or any(not e.name.startswith(".") for e in self.path.glob("*")):
                 raise SrilError(f"{self.path} is in use and holds no run; choose another --out")
             marks = {"format": _FORMAT, "format_version": FORMAT_VERSION}
-            return {**marks, "identity": self._identity, "colours": "srgb", "tasks": []}
+            made_with = {"sril_code": package_digest(), "colours": "srgb"}
+            return {**marks, "identity": self._identity, **made_with, "tasks": []}
         log = _read_run_log(self._file)
         for key, value in identity_as_recorded(self._identity, log).items():
             if (earlier := log["identity"].get(key)) != value:
@@ -131,10 +139,10 @@ def holds_run(path: Path) -> bool:
 
 
 def read_run(path: Path) -> dict[str, Any]:
-    """A finished run's results, with its `analysis`."""
-    _read_run_log(path / "run.json")
+    """A finished run's results, with its `analysis`, and `sril_code`: a hash of sril's source."""
+    code = _read_run_log(path / "run.json")["sril_code"]
     results, analysis = _read_results(path / "results.json"), path / "analysis.json"
-    return {**results, "analysis": _read(analysis) if analysis.exists() else {}}
+    return {**results, "sril_code": code, "analysis": _read(analysis) if analysis.exists() else {}}
 
 
 def _read_run_log(file: Path) -> dict[str, Any]:

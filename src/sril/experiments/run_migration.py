@@ -47,7 +47,7 @@ def current_log(log: Json) -> Json:
             "colours": "as-stored",
             "unrecorded": _unrecorded(identity),
         }
-    return log | {"identity": identity}
+    return {"sril_code": None, **log, "identity": identity}
 
 
 def current_results(results: Json) -> Json:

@@ -138,11 +138,10 @@ def _variants(runs: list[Run]) -> list[Variant]:
         notes = ", ".join(differences(settings(group[0]), siblings))
         # A copy of a run is no second sample.
         distinct = {(run["order"], run["seed"]): run for run in group}
-        variants.append(
-            Variant(
-                f"{method} ({notes})" if notes else method, [distinct[k] for k in sorted(distinct)]
-            )
-        )
+        label = f"{method} ({notes})" if notes else method
+        if len({run["sril_code"] for run in group}) > 1:
+            progress.warn(f"the runs of {label} were made by different versions of sril's code")
+        variants.append(Variant(label, [distinct[key] for key in sorted(distinct)]))
     return variants
 
 

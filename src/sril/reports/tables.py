@@ -30,13 +30,13 @@ def records(section: Section) -> list[dict[str, Any]]:
 
 
 def _published(variant: Variant, classifier: str) -> dict[str, Any]:
-    published = variant.first["published"] or {}
+    published = variant.first["published"]
     # Another method's figure is context for one run's page, but it would mislead in this row.
-    own = published.get("method", "sril") == variant.first["method"]
-    mean = published.get("average_accuracy", {}).get(classifier) if own else None
-    if mean is None or variant.first.get("task_identity"):
+    own = published and published["method"] == variant.first["method"]
+    mean = published["average_accuracy"].get(classifier) if own else None
+    if mean is None or variant.first["task_identity"]:
         return {"published": None, "published_deviation": None, "source": "", "note": ""}
-    named = listing(published.get("departures", []), _NAMED_DEPARTURES)
+    named = listing(published["departures"], _NAMED_DEPARTURES)
     return {
         "published": mean,
         "published_deviation": published["deviation"].get(classifier),
