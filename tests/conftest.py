@@ -22,6 +22,18 @@ def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _undrawn_charts(request, monkeypatch):
+    """Drawing the charts of a run's page takes longer than a short run does."""
+    if "drawn_charts" not in request.fixturenames:
+        monkeypatch.setattr("sril.experiments.report.as_svg", lambda *_: "")
+
+
+@pytest.fixture
+def drawn_charts():
+    """Ask for this to have a run's page drawn in full."""
+
+
 @pytest.fixture
 def pets(tmp_path):
     return write_photos(tmp_path / "pets", {"cat": 12, "dog": 12})

@@ -49,7 +49,7 @@ def test_the_default_backbone_predicts_without_slow_imports(pets):
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_convnext", "test_efficientnet"])
 def test_sril_fine_tunes_timm_backbones_with_its_mask(name):
     file = Path(weights_file(name)[0]).rename("weights.safetensors")
-    learner = quick_learner("sril", name, weights=file, image_size=64, lr=0.1)
+    learner = quick_learner("sril", name, weights=file, image_size=32, lr=0.1)
     learner.learn(*labelled({"a": 8, "b": 8}))
     learner.save("model")
     file.unlink()
@@ -69,7 +69,7 @@ def test_sril_fine_tunes_timm_backbones_with_its_mask(name):
     ],
 )
 def test_the_rivals_on_timm_backbones(method, name):
-    learner = quick_learner(method, weights_file(name)[0], image_size=64, crop="none")
+    learner = quick_learner(method, weights_file(name)[0], image_size=32, crop="none")
     learner.learn(*labelled({"a": 8, "b": 8}))
     learner.save("model")
     learner = sril.load("model")
@@ -85,7 +85,8 @@ def test_aanet_refuses_other_backbones():
 @pytest.mark.parametrize("method", ["alice", "mas"])
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_convnext", "test_efficientnet"])
 def test_tasks_on_timm_backbones(method, name):
-    learner = quick_learner(method, weights_file(name)[0], image_size=64, epochs=12, crop="none")
+    short = {"image_size": 32, "first_epochs": 1, "epochs": 6, "crop": "none"}
+    learner = quick_learner(method, weights_file(name)[0], **short)
     learner.learn(*labelled({"a": 8, "b": 8}), task="first")
     learner.save("model")
     learner = sril.load("model")
@@ -113,8 +114,8 @@ def test_weights_of_another_architecture_are_a_clear_error():
     ("method", "settings"),
     [
         ("discriminant", {}),
-        ("sril", {"classifier": "discriminant"}),
-        ("ewc", {"task_layers": False}),
+        ("sril", {"classifier": "discriminant", "backbone": "convnet3"}),
+        ("ewc", {"task_layers": False, "backbone": "convnet3"}),
     ],
 )
 def test_the_onnx_file_is_the_model(method, settings):
@@ -135,7 +136,7 @@ def test_the_onnx_file_is_the_model(method, settings):
 
 def test_the_documented_script_needs_no_torch(pets):
     pytest.importorskip("onnxruntime")
-    learner = quick_learner()
+    learner = quick_learner(backbone="convnet3")
     learner.learn(pets)
     learner.export("shop.onnx")
     page = (Path(__file__).parents[1] / "docs/export.md").read_text()
@@ -146,7 +147,7 @@ def test_the_documented_script_needs_no_torch(pets):
 
 def test_the_next_export_removes_what_a_killed_one_left(pets):
     pytest.importorskip("onnxruntime")
-    learner = quick_learner()
+    learner = quick_learner(backbone="convnet3")
     learner.learn(pets)
     code = (
         "import os, pathlib, sys; from sril import files; os.fsync = lambda _: os._exit(9); "

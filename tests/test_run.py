@@ -21,7 +21,7 @@ from sril.training import loop
 SHORT = {"epochs": 1, "finetune_epochs": 2, "classes": 6, "reuse_first_task": False}
 
 
-def test_digits_from_the_command(command):
+def test_digits_from_the_command(command, drawn_charts):
     code, table, _ = command("run", "digits", "--out", "run", "--set", "epochs=5")
     results = json.loads(Path("run/results.json").read_text())
     assert code == 0 and f"{results['average_accuracy']['nme']:.2f}" in table
@@ -29,8 +29,8 @@ def test_digits_from_the_command(command):
     assert results["settings"]["epochs"] == 5
     assert "<svg" in Path("run/report.html").read_text()
     assert sril.load("run/model").classes == list("0123456789")
-    forgetful = sril.run("digits", "finetune", epochs=5)
-    assert results["last_accuracy"]["cnn"] > 80 and forgetful["last_accuracy"]["cnn"] < 50
+    forgetful = sril.run("digits", "finetune", epochs=5, tasks=2)
+    assert results["last_accuracy"]["cnn"] > 80 and forgetful["forgetting"]["cnn"] > 50
 
 
 def test_metrics_match_sums_worked_on_paper():
@@ -62,23 +62,42 @@ def assert_resumes_to(uninterrupted):
     assert not Path("run/checkpoints").exists()
 
 
-KILLED_AT_A_WRITE = f"""
-import os, pathlib, sys, sril
+KILLED_IN_THE_FIRST_TASK = f"""
+import os, pathlib, sril
 from sril.training import loop
 loop.Trainer.is_late = lambda *_: True
-replace, left = pathlib.Path.replace, [int(sys.argv[2])]
+replace, left = pathlib.Path.replace, [7]
 def dying(self, target):
-    left[0] -= target.name == sys.argv[1]
+    left[0] -= target.name == "0-main.safetensors"
     return replace(self, target) if left[0] else os._exit(9)
 pathlib.Path.replace = dying
 sril.run("digits", out="run", device="cpu", **{SHORT})
 """
 
 
-def test_a_run_killed_again_and_again_reaches_the_same_weights(uninterrupted):
-    kills = [("0-main.safetensors", 7), ("1-balancing.safetensors", 3), ("model.json", 1)]
-    for file, write in kills:
-        assert python(KILLED_AT_A_WRITE, file, write).returncode == 9
+def stop_as_if_killed(monkeypatch, file, write):
+    """Leaves the folder as it stood just before that write of that file, with nothing tidied."""
+    replace, writes = Path.replace, []
+
+    def dying(self, target):
+        writes.append(target.name)
+        if writes.count(file) < write:
+            return replace(self, target)
+        shutil.copytree("run", "as it stood", ignore=shutil.ignore_patterns("*lock"))
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop.Trainer, "is_late", lambda *_: True)
+        patch.setattr(Path, "replace", dying)
+        sril.run("digits", out="run", device="cpu", **SHORT)
+    shutil.rmtree("run")
+    Path("as it stood").rename("run")
+
+
+def test_a_run_killed_again_and_again_reaches_the_same_weights(uninterrupted, monkeypatch):
+    assert python(KILLED_IN_THE_FIRST_TASK).returncode == 9
+    stop_as_if_killed(monkeypatch, "1-balancing.safetensors", 3)
+    stop_as_if_killed(monkeypatch, "model.json", 1)
     assert_resumes_to(uninterrupted)
 
 
@@ -127,7 +146,7 @@ def test_other_settings_and_other_peoples_folders_are_refused():
         (["digits", "--device", "cuda:99"], "no device"),
         (["cifar100-quick", "--order", "3"], "0 to 2"),
         (["cifar100-quick", "--data", "nowhere"], "does not exist"),
-        (["cifar100-quick", "--data", "."], "neither the official"),
+        (["cifar100-quick", "--data", "."], "holds no photos"),
     ],
 )
 def test_a_mistake_is_one_line_before_anything_is_written(command, arguments, message):

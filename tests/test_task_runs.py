@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
@@ -23,7 +24,7 @@ from sril.training import loop
 SMALL = {"backbone": "convnet3", "epochs": 2, "reuse_first_task": False}
 
 
-def test_results_and_report_by_task(command):
+def test_results_and_report_by_task(command, drawn_charts):
     code, table, _ = command(
         "run", "digits", "--method", "alice", "--out", "run", "--set", "epochs=3"
     )
@@ -40,29 +41,34 @@ def test_results_and_report_by_task(command):
 
 
 def test_identity_gives_finetune_a_head_a_task_and_narrows_other_methods():
-    assert sril.run("digits", "finetune", task_identity=True, **SMALL)["method"] == "task-finetune"
+    assert (
+        sril.run("digits", "finetune", task_identity=True, **SMALL, tasks=1)["method"]
+        == "task-finetune"
+    )
     told, untold = (sril.run("digits", "ncm", task_identity=flag) for flag in (True, False))
     assert told["last_accuracy"]["ncm"] > untold["last_accuracy"]["ncm"]
 
 
 @pytest.mark.parametrize("method", ["alice", "si", "lwf"])
-@pytest.mark.parametrize("stopped_at", [32, 50])
-def test_an_interrupted_run_reaches_the_same_weights(method, stopped_at, monkeypatch):
-    options = {"device": "cpu", "tasks": 3, **SMALL}
+def test_an_interrupted_run_reaches_the_same_weights(method, monkeypatch):
+    # Most images are held out, only so that there are few steps.
+    options = {"device": "cpu", "tasks": 3, "validation": 0.75, **SMALL}
     sril.run("digits", method, out="whole", **options)
-    steps, forward = [], loop.Step.forward
+    write = loop.write_checkpoint
 
-    def interruptible(self, *batch):
-        steps.append(None)
-        if len(steps) == stopped_at:
+    def stopping(path, step, position):
+        write(path, step, position)
+        if position.steps == 3:
+            stops.append(path.name)
             raise KeyboardInterrupt
-        return forward(self, *batch)
 
+    stops = []
     monkeypatch.setattr(loop.Trainer, "is_late", lambda *_: True)
-    monkeypatch.setattr(loop.Step, "forward", interruptible)
-    with pytest.raises(KeyboardInterrupt):
-        sril.run("digits", method, out="resumed", **options)
-    sril.run("digits", method, out="resumed", **options)
+    monkeypatch.setattr(loop, "write_checkpoint", stopping)
+    while not Path("resumed/results.json").exists():
+        with suppress(KeyboardInterrupt):
+            sril.run("digits", method, out="resumed", **options)
+    assert {name[0] for name in stops} == {"0", "1", "2"} and len(stops) == len(set(stops))
     assert same_tensors(*(tensors(sril.load(f"{out}/model")) for out in ("whole", "resumed")))
 
 
