@@ -6,12 +6,12 @@ import torch
 from support import labelled, quick_learner, tensors
 
 import sril
-from sril.methods import discriminant as default_head
-from sril.methods.covariance import FactoredScatter, Moments
-from sril.methods.discriminant import fit_discriminant
-from sril.methods.ridge import Ridge
-from sril.methods.samples import Samples
+from sril.methods.frozen import discriminant as default_head
 from sril.networks.classifiers import NearestMean
+from sril.parts.closed_form.covariance import FactoredScatter, Moments
+from sril.parts.closed_form.discriminant import fit_discriminant
+from sril.parts.closed_form.ridge import Ridge
+from sril.parts.closed_form.samples import Samples
 
 UNEVEN = [15, 15, 15, 15, 15, 3, 2, 1] * 3
 

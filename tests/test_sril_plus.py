@@ -7,7 +7,7 @@ from support import labelled, quick_learner, tensors
 from sril.experiments.recipe import load_recipe
 from sril.networks.catalogue import new_backbone
 from sril.networks.random_features import Cells
-from sril.parts.class_statistics import ClassStatistics
+from sril.parts.closed_form.class_statistics import ClassStatistics
 from sril.training import fast
 
 
@@ -42,7 +42,7 @@ def test_statistics_do_not_depend_on_how_rows_arrive(parts):
 
 
 def test_statistics_follow_a_drift_that_is_seen_on_other_classes_alone(monkeypatch):
-    monkeypatch.setattr("sril.parts.class_statistics._DRIFT_PENALTY", 1e-5)
+    monkeypatch.setattr("sril.parts.closed_form.class_statistics._DRIFT_PENALTY", 1e-5)
     rows, labels = blobs(4000)
     moved = rows @ (torch.eye(6) + 0.3 * torch.randn(6, 6)) - 1 + 0.5 * torch.randn(4000, 6)
     carried, exact, seen = statistics_of(rows, labels), statistics_of(moved, labels), labels >= 2

@@ -9,7 +9,7 @@ from support import write_photos
 
 import sril
 from sril.experiments.run_migration import current_settings
-from sril.methods.ncm import NearestClassMean
+from sril.methods.frozen.ncm import NearestClassMean
 from sril.methods.registry import method_named
 
 STORED = Path(__file__).parent / "stored_runs/format-1"

@@ -17,8 +17,8 @@ from sril.methods.by_task.mas import squared_output
 from sril.networks.catalogue import new_backbone
 from sril.networks.heads import Output
 from sril.networks.junctions import JunctionNetwork, describe, inhibit
-from sril.parts.axes import Axes, as_block, like_weight
-from sril.parts.consolidation import Importance, Tether
+from sril.parts.by_task.axes import Axes, as_block, like_weight
+from sril.parts.by_task.consolidation import Importance, Tether
 from sril.training import fast
 from sril.training.execution import Execution
 from sril.training.sensitivity import mean_sensitivity

@@ -9,13 +9,13 @@ import sril
 from sril.learner.calibration import calibrate, calibration_error
 from sril.learner.judging import Measure, interval, judge
 from sril.learner.verdict import ClassLoss, WeakClass
-from sril.methods.near_duplicates import (
+from sril.parts.near_duplicates import (
     ALWAYS_FITTED,
     assign_folds,
     similar_groups,
     typical_distance,
 )
-from sril.methods.validation import Validation
+from sril.parts.validation import Validation
 
 
 def judged(labels, before, after, first_new):

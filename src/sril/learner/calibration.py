@@ -4,7 +4,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from sril.methods.validation import Validation
+from sril.parts.validation import Validation
 from sril.settings import Settings
 
 FALSE_ALARM_RATE = 0.05

@@ -22,11 +22,11 @@ from sril.learner.state import KnownTask, Record, State, put_tensors, tensors_of
 from sril.learner.verdict import Verdict
 from sril.methods.base import MethodSettings
 from sril.methods.registry import method_named
-from sril.methods.validation import Validation
 from sril.networks.backbone import Backbone
 from sril.networks.catalogue import empty_backbone, new_backbone
 from sril.networks.classifiers import Classifier
 from sril.networks.sharing import frozen_weights
+from sril.parts.validation import Validation
 from sril.training.loop import Trainer
 from sril.training.randomness import seeded
 from sril.training.task import Identity, Task

@@ -8,12 +8,12 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from sril.methods.plugin import Offer, Plugin
-from sril.methods.validation import Validation
 from sril.networks.backbone import LARGEST_IMAGE_SIZE, Backbone
 from sril.networks.classifiers import Classifier
 from sril.parts.base import Part, PartSettings
 from sril.parts.hold_out import HoldOutSettings
 from sril.parts.optimisation import TrainingSettings
+from sril.parts.validation import Validation
 from sril.training.task import Task
 
 

@@ -15,17 +15,16 @@ from sril.methods.by_task.ewc import Ewc
 from sril.methods.by_task.lwf import Lwf
 from sril.methods.by_task.mas import Mas
 from sril.methods.by_task.si import Si
-from sril.methods.discriminant import SharedCovariance
+from sril.methods.frozen.discriminant import SharedCovariance
+from sril.methods.frozen.ncm import NearestClassMean
+from sril.methods.frozen.ranpac import RanPac
 from sril.methods.kind import MethodKind
-from sril.methods.ncm import NearestClassMean
 from sril.methods.plugin import Plugin
 from sril.methods.plugins.aanet import Aanet
 from sril.methods.plugins.cscct import Cscct
-from sril.methods.plugins.cwi import Cwi
 from sril.methods.plugins.dde import Dde
 from sril.methods.plugins.geodl import Geodl
 from sril.methods.plugins.mnemonics import Mnemonics
-from sril.methods.ranpac import RanPac
 from sril.methods.rehearsal.afc import Afc
 from sril.methods.rehearsal.bic import Bic
 from sril.methods.rehearsal.der import Der
@@ -34,7 +33,7 @@ from sril.methods.rehearsal.icarl import Icarl
 from sril.methods.rehearsal.lucir import Lucir
 from sril.methods.rehearsal.podnet import Podnet
 from sril.methods.rehearsal.replay import FINETUNE, JOINT, Replay
-from sril.methods.rehearsal.sril import Sril
+from sril.methods.rehearsal.sril import Cwi, Sril
 from sril.methods.rehearsal.sril_plus import SRIL_FROZEN, SrilPlus
 from sril.methods.rehearsal.wa import Wa
 

@@ -8,13 +8,13 @@ from pydantic import Field
 from torch import nn
 
 from sril.data.images import ImageSet, rows_by_class
-from sril.methods.near_duplicates import similar_groups, typical_distance
-from sril.methods.validation import Validation
 from sril.networks.backbone import Backbone
 from sril.networks.classifiers import Classifier
 from sril.networks.encoders import FinalEmbedding
 from sril.parts.base import PartSettings
 from sril.parts.memory import Memory, trimmed
+from sril.parts.near_duplicates import similar_groups, typical_distance
+from sril.parts.validation import Validation
 from sril.training.task import Task
 
 _LARGEST_SHARE = 0.2

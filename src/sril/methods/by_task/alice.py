@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from sril.methods.by_task.base import TaskMethod, TaskSettings
 from sril.methods.by_task.tethered import Tethered
 from sril.networks.backbone import Backbone
-from sril.parts.axes import Axes, Matrices, as_block, fibres
 from sril.parts.base import Search
-from sril.parts.consolidation import Importance
+from sril.parts.by_task.axes import Axes, Matrices, as_block, fibres
+from sril.parts.by_task.consolidation import Importance
 from sril.training.objective import Signals
 from sril.training.task import Task
 

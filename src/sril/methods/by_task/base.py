@@ -11,17 +11,17 @@ from torch import Tensor, nn
 
 from sril.data.images import ImageSet
 from sril.methods.base import Method, TrainedSettings
-from sril.methods.samples import Samples
-from sril.methods.validation import Validation
 from sril.networks.backbone import Backbone
 from sril.networks.classifiers import Classifier, Linear
 from sril.networks.heads import LinearHead, Network
 from sril.networks.junctions import JunctionNetwork
 from sril.networks.sharing import snapshot
-from sril.parts.consolidation import Importance, Importances
+from sril.parts.by_task.consolidation import Importance, Importances
+from sril.parts.by_task.task_layers import TaskLayers
+from sril.parts.by_task.within_task import BesideClassMeans, WithinTask
+from sril.parts.closed_form.samples import Samples
 from sril.parts.hold_out import hold_out, validate
-from sril.parts.task_layers import TaskLayers
-from sril.parts.within_task import BesideClassMeans, WithinTask
+from sril.parts.validation import Validation
 from sril.training.objective import Objective, paused
 from sril.training.stage import Schedule
 from sril.training.task import Identity, Task

@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from sril.methods.by_task.base import TaskMethod, TaskSettings
-from sril.methods.validation import Validation
 from sril.networks.backbone import Backbone
 from sril.parts.memory import Memory
+from sril.parts.validation import Validation
 from sril.training.objective import paused
 from sril.training.task import Task
 

@@ -7,8 +7,8 @@ from torch.func import functional_call
 
 from sril.methods.by_task.base import TaskMethod, TaskSettings
 from sril.networks.sharing import snapshot
+from sril.parts.by_task.within_task import WithinTask
 from sril.parts.losses import soft_cross_entropy
-from sril.parts.within_task import WithinTask
 from sril.training.objective import Batch, Signals
 from sril.training.task import Task
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from sril.methods.by_task.base import TaskMethod, TaskSettings
 from sril.methods.by_task.tethered import Tethered
 from sril.networks.backbone import Backbone
-from sril.parts.axes import as_block
+from sril.parts.by_task.axes import as_block
 from sril.training.objective import Signals
 from sril.training.task import Task
 

@@ -9,8 +9,8 @@ from pydantic import Field
 from torch import Tensor
 
 from sril.methods.by_task.base import TaskMethod, TaskSettings
-from sril.parts.axes import as_block
-from sril.parts.within_task import WithinTask
+from sril.parts.by_task.axes import as_block
+from sril.parts.by_task.within_task import WithinTask
 from sril.training.randomness import generator
 from sril.training.sensitivity import Score, mean_sensitivity
 from sril.training.task import Task

@@ -11,19 +11,19 @@ from torch import nn
 from sril.data.images import ImageSet
 from sril.errors import SrilError
 from sril.methods.base import Method, MethodSettings, TrainedSettings
-from sril.methods.discriminant import fit_discriminant
 from sril.methods.plugin import Offer
-from sril.methods.samples import Samples
-from sril.methods.validation import Validation
 from sril.networks.backbone import Backbone, as_images, unit
 from sril.networks.classifiers import Classifier, Discriminant, NearestMean, OnColumns, TrainedHead
 from sril.networks.encoders import FinalEmbedding, PooledLayersThenEmbedding
 from sril.networks.heads import Head, Network
 from sril.networks.sharing import snapshot
+from sril.parts.closed_form.discriminant import fit_discriminant
+from sril.parts.closed_form.samples import Samples
 from sril.parts.heads import HeadSettings
 from sril.parts.hold_out import HeldOut, validate
 from sril.parts.increment import Increment
 from sril.parts.memory import Memory, MemorySettings, herd, trimmed
+from sril.parts.validation import Validation
 from sril.training.inference import Preparation, mirrored
 from sril.training.objective import Objective
 from sril.training.stage import Decay, Schedule, Stage

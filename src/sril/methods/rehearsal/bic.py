@@ -15,13 +15,13 @@ from torch.nn import functional as F
 
 from sril.data.images import ImageSet, rows_by_class
 from sril.methods.rehearsal.base import LinearSettings, Rehearsal
-from sril.methods.validation import Validation
 from sril.networks.backbone import Backbone
 from sril.networks.classifiers import TrainedHead
 from sril.networks.heads import Head, Network
 from sril.networks.sharing import snapshot
 from sril.parts.increment import Increment, LogitDistillation
 from sril.parts.optimisation import Share
+from sril.parts.validation import Validation
 from sril.training.objective import Batch, Objective, Signals, paused
 from sril.training.stage import Schedule
 from sril.training.task import Task

@@ -13,7 +13,6 @@ from torch.nn import functional as F
 
 from sril.methods.plugin import Offer
 from sril.methods.rehearsal.base import LinearSettings, Rehearsal
-from sril.methods.validation import Validation
 from sril.networks.backbone import Backbone
 from sril.networks.classifiers import Classifier, TrainedHead
 from sril.networks.encoders import FinalEmbedding
@@ -22,6 +21,7 @@ from sril.networks.heads import Head, Network
 from sril.parts.auxiliary import WithAuxiliaryHead
 from sril.parts.losses import TEMPERATURE, soft_cross_entropy
 from sril.parts.optimisation import Share
+from sril.parts.validation import Validation
 from sril.training.objective import Batch, Objective, Signals
 from sril.training.stage import Decay, Schedule
 from sril.training.task import Task

@@ -21,7 +21,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.func import functional_call
 
-from sril.methods.plugin import Offer, PluginSettings
+from sril.methods.plugin import Offer, Plugin, PluginSettings
 from sril.methods.rehearsal.base import Rehearsal
 from sril.methods.rehearsal.imprinting import ImprintingSettings
 from sril.networks.heads import Network, Output
@@ -147,7 +147,7 @@ def distillation_loss(
 
 
 class Interpolation(Addition):
-    """CWI: eq. 5-6. As the plug-in `cwi`, it joins other methods too.
+    """CWI: eq. 5-6.
 
     Algorithm 1 decides before the forward pass, which takes a pass of its own. By default the
     training pass decides instead, and the weights are pulled just before the update.
@@ -206,3 +206,13 @@ class Interpolation(Addition):
     def before_update(self, objective: Increment, signals: Signals) -> None:
         if not self.early:
             self.interpolate(objective, signals["interpolated"])
+
+
+class Cwi(Plugin):
+    """The interpolation alone, as a plug-in for other methods."""
+
+    Options = CwiSettings
+    summary = "SRIL's pull towards the old weights, whenever confidence in old classes falls."
+
+    def add_to_objective(self, task: Task, objective: Increment) -> None:
+        objective.additions.append(Interpolation(self.settings, task))

@@ -17,8 +17,6 @@ from torch.nn import functional as F
 from sril.data.images import ImageSet
 from sril.methods.kind import MethodKind
 from sril.methods.rehearsal.base import Rehearsal, RehearsalSettings
-from sril.methods.samples import Samples
-from sril.methods.validation import Validation
 from sril.networks.backbone import Backbone, Features, unit
 from sril.networks.classifiers import Classifier, Linear, OnColumns, Sum
 from sril.networks.encoders import FinalEmbedding
@@ -29,10 +27,12 @@ from sril.networks.random_features import (
     RandomFeaturesThenEmbedding,
     cells_of,
 )
-from sril.parts.class_statistics import ClassStatistics
+from sril.parts.closed_form.class_statistics import ClassStatistics
+from sril.parts.closed_form.samples import Samples
 from sril.parts.encoded import Encoded
 from sril.parts.increment import Increment, Seen
 from sril.parts.losses import soft_cross_entropy
+from sril.parts.validation import Validation
 from sril.training.objective import Batch, Objective, Signals, paused
 from sril.training.randomness import generator
 from sril.training.task import Task

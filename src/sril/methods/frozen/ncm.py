@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sril.methods.frozen import Frozen, FrozenSettings
-from sril.methods.samples import Samples
+from sril.methods.frozen.base import Frozen, FrozenSettings
 from sril.networks.classifiers import Classifier, NearestMean
+from sril.parts.closed_form.samples import Samples
 
 
 class NearestClassMean(Frozen):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sril.parts.axes import Axes, as_block, like_weight
+from sril.parts.by_task.axes import Axes, as_block, like_weight
 
 
 class Importance(nn.Module):

@@ -8,10 +8,10 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from sril.methods.frozen import Frozen, FrozenSettings
-from sril.methods.ridge import Ridge
-from sril.methods.samples import Samples
+from sril.methods.frozen.base import Frozen, FrozenSettings
 from sril.networks.classifiers import Classifier, RandomRidge
+from sril.parts.closed_form.ridge import Ridge
+from sril.parts.closed_form.samples import Samples
 from sril.training.randomness import generator
 
 # The paper's 1e-8 to 1e8 is for features of any scale. Embeddings here have length 1.

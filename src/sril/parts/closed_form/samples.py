@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sril.methods.archive import Embeddings
-from sril.methods.near_duplicates import ALWAYS_FITTED
 from sril.networks.classifiers import ROWS_AT_ONCE
+from sril.parts.closed_form.archive import Embeddings
+from sril.parts.near_duplicates import ALWAYS_FITTED
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from sril.methods.ridge import solve_ridge
 from sril.networks.classifiers import Linear
+from sril.parts.closed_form.ridge import solve_ridge
 
 _PENALTY_FOR_A_FEATURE_AN_IMAGE = 0.3
 _DRIFT_PENALTY = 0.5

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from sril.methods.ridge import ridge_factor
+from sril.parts.closed_form.ridge import ridge_factor
 from sril.training.randomness import generator
 
 _LEAST_SHRINKAGE = 0.01

@@ -12,21 +12,21 @@ import torch
 from torch import Tensor, nn
 
 from sril.data.images import KEY_BYTES, rows_by_class, surviving
-from sril.methods.archive import Embeddings
 from sril.methods.base import Method, MethodSettings
-from sril.methods.near_duplicates import (
+from sril.networks.backbone import Backbone
+from sril.networks.classifiers import ROWS_AT_ONCE, Classifier
+from sril.networks.encoders import PooledLayers, UnitEmbedding
+from sril.networks.sharing import freeze
+from sril.parts.closed_form.archive import Embeddings
+from sril.parts.closed_form.samples import Samples
+from sril.parts.near_duplicates import (
     FOLDS,
     MOST_CLUSTERED,
     assign_folds,
     similar_groups,
     typical_distance,
 )
-from sril.methods.samples import Samples
-from sril.methods.validation import Validation
-from sril.networks.backbone import Backbone
-from sril.networks.classifiers import ROWS_AT_ONCE, Classifier
-from sril.networks.encoders import PooledLayers, UnitEmbedding
-from sril.networks.sharing import freeze
+from sril.parts.validation import Validation
 from sril.training.task import Task
 
 _UNGROUPED = -1

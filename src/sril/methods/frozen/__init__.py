@@ -1,0 +1,1 @@
+"""Methods that fit a classifier in closed form, on a backbone that never trains."""

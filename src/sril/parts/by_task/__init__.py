@@ -1,0 +1,1 @@
+"""Parts of the methods that are told the task."""

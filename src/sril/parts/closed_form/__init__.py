@@ -1,0 +1,1 @@
+"""Classifiers that are solved for and not trained, and the statistics behind them."""
