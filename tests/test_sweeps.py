@@ -1,6 +1,9 @@
 """Suites, and running them here and on Ray."""
 
 import json
+import os
+import signal
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -30,7 +33,6 @@ class Fragile(Incremental):
 
     def after_increment(self, task):
         mark = pathlib.Path(__file__).with_name("killed")
-        mark.with_name(f"process-{os.getpid()}-{self.settings.doomed}").touch()
         if self.settings.doomed:
             raise ZeroDivisionError("as planned")
         if not mark.exists():
@@ -149,7 +151,10 @@ def test_a_finished_run_on_other_images_is_not_taken_for_this_one(monkeypatch):
         sril.sweep("grid.toml", data="data")
 
 
-def assert_one_failed_and_one_outlived_its_worker(outcome):
+def test_a_failure_or_a_killed_worker_stops_no_other_run():
+    Path("fragile.py").write_text(FRAGILE)
+    Path("grid.toml").write_text(FRAGILE_GRID)
+    outcome = sril.sweep("grid.toml", per_device=2)
     assert list(outcome["failed"].values()) == ["ZeroDivisionError: as planned"]
     assert Path("killed").exists()
     sril.run("digits", "fragile.py", out="straight", epochs=1, tasks=2)
@@ -157,27 +162,29 @@ def assert_one_failed_and_one_outlived_its_worker(outcome):
     assert same_tensors(*(tensors(sril.load(f"{run}/model")) for run in (survivor, "straight")))
 
 
-@pytest.fixture
-def fragile_grid():
-    Path("fragile.py").write_text(FRAGILE)
-    Path("grid.toml").write_text(FRAGILE_GRID)
-
-
-def test_a_failure_or_a_killed_worker_stops_no_other_run(fragile_grid):
-    assert_one_failed_and_one_outlived_its_worker(sril.sweep("grid.toml", per_device=2))
-
-
-def test_the_same_on_ray_where_no_process_serves_two_runs_on_gpus(fragile_grid, monkeypatch):
+def test_ray_retries_a_killed_run_and_gives_each_run_on_a_gpu_a_new_process(monkeypatch, tmp_path):
     ray = pytest.importorskip("ray")
+
+    def fragile_attempt(call):
+        """Seed 2 fails, and seed 1 is killed once. Only the last attempt waits for torch."""
+        (tmp_path / f"process-{os.getpid()}-{call['seed']}").touch()
+        if call["seed"] == 2:
+            return "as planned"
+        if len([*tmp_path.glob("process-*-1")]) == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return import_module("sril.sweeps.workers").attempt(call)
+
+    monkeypatch.setattr(workers, "attempt", fragile_attempt)
     monkeypatch.setenv("RAY_worker_niceness", "0")  # Or the other tests starve its workers.
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 1, "GPU": 1}')
+    Path("grid.toml").write_text("recipes = ['digits']\nmethods = ['ncm']\nseeds = [2, 1]")
     try:
-        outcome = sril.sweep("grid.toml", ray="local", device="cpu")
+        outcome = sril.sweep("grid.toml", ray="local", device="cpu", tasks=1)
     finally:
         ray.shutdown()
-    processes = [mark.name.split("-")[1] for mark in Path().glob("process-*")]
-    assert_one_failed_and_one_outlived_its_worker(outcome)
-    assert len(set(processes)) == len(processes) == 3
+    assert list(outcome["failed"].values()) == ["as planned"]
+    assert {row["runs"] for row in outcome["table"]} == {1}
+    assert len({mark.name.split("-")[1] for mark in tmp_path.glob("process-*")}) == 3
 
 
 def test_a_killed_sweep_ends_its_workers_and_can_be_run_again(monkeypatch):
