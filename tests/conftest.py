@@ -10,6 +10,7 @@ from sril.cli import main
 # Tests run in several processes, whose threads would otherwise fight over the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -25,6 +25,10 @@ class SrilError(Exception):
         super().__init__("\n".join(self.lines))
 
 
+class TooLargeError(SrilError):
+    """A photo has more pixels than the limit."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str], meant: Iterable[str] = ()) -> SrilError:
     """The error for a name that does not exist, with those probably `meant`, or the nearest."""
     by_folded = {option.casefold(): option for option in sorted(known)}

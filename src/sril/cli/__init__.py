@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from sril.cli import experiments, photos, sweeps, upkeep
+from sril.cli import experiments, export, info, photos, predict, sweeps, upkeep
 from sril.errors import SrilError, printable
 from sril.version import __version__
 
@@ -26,13 +26,13 @@ for command in (
     experiments.tune,
     experiments.check,
     photos.learn,
-    photos.predict,
+    predict.predict,
     photos.evaluate,
-    upkeep.info,
+    info.info,
     upkeep.forget,
     upkeep.rename,
     upkeep.undo,
-    upkeep.export,
+    export.export,
 ):
     app.command()(command)
 app.command("list")(experiments.list_names)

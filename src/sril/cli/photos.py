@@ -1,8 +1,5 @@
-"""`sril learn`, `sril predict` and `sril evaluate`."""
+"""`sril learn` and `sril evaluate`."""
 
-import csv
-import os
-import sys
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
@@ -20,12 +17,11 @@ from sril.cli.common import (
     print_table,
     say,
 )
-from sril.errors import SrilError, as_cell, count
+from sril.errors import SrilError, count
 from sril.overrides import parse_overrides
 
 if TYPE_CHECKING:
     from sril.learner.learner import Learner
-    from sril.learner.prediction import Prediction
 
 LabelledPhotos = Annotated[
     Path, typer.Argument(help="A folder or a zip of photos, or a table of paths and labels.")
@@ -125,56 +121,6 @@ def _require_same_settings(learner: "Learner", given: dict[str, Any], model: Pat
             )
 
 
-def predict(
-    model: ModelFolder,
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Photos or folders.")],
-    top: Annotated[
-        int | None, typer.Option(help="Candidates for each photo. The default is 1; in JSON, 5.")
-    ] = None,
-    task: TaskText = None,
-    as_json: AsJson = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
-    device: Device = None,
-) -> None:
-    """Classify photos. One that cannot be read is reported, and fails the command at the end."""
-    if as_json and as_csv:
-        raise SrilError("choose one of --json and --csv")
-    from sril import progress
-
-    if sys.stdout.isatty():  # The results scrolling by are the progress.
-        os.environ["SRIL_QUIET"] = "1"
-    learner = _open_to_read(model, device)
-    top = (5 if as_json else 1) if top is None else top
-    predictions = learner.predict_each(paths, top, task=task)
-    ranks = range(2, min(top, len(learner.classes_of(task))) + 1)
-    table = csv.writer(sys.stdout, lineterminator="\n")
-    if as_csv:
-        runners_up = [f"{column}_{rank}" for rank in ranks for column in ("label", "score")]
-        table.writerow(["path", "label", "score", "unknown", "error", *runners_up])
-    unread = 0
-    for prediction in predictions:
-        if prediction.error:
-            unread += 1
-            progress.warn(prediction.error)
-        if as_json:
-            print_json(prediction.as_dict())
-        elif as_csv:
-            table.writerow(_csv_row(prediction, len(ranks)))
-        elif not prediction.error:
-            candidates = ", ".join(f"{label} {score:.0%}" for label, score in prediction.top)
-            flag = "unknown; nearest is " if prediction.unknown else ""
-            say([f"{prediction.path}: {flag}{candidates}"])
-    if unread:
-        raise SrilError(f"{count(unread, 'photo')} could not be read")
-
-
-def _csv_row(prediction: "Prediction", runners_up: int) -> list[str]:
-    ranked = [cell for label, score in prediction.top for cell in (as_cell(label), f"{score:.4f}")]
-    ranked = ranked or [""] * (2 + 2 * runners_up)
-    unknown = "" if prediction.error else str(prediction.unknown).lower()
-    return [as_cell(prediction.path), *ranked[:2], unknown, as_cell(prediction.error), *ranked[2:]]
-
-
 def evaluate(
     model: ModelFolder,
     photos: LabelledPhotos,
@@ -188,7 +134,9 @@ def evaluate(
     device: Device = None,
 ) -> None:
     """Measure accuracy, calibration and unknown detection on labelled photos."""
-    learner = _open_to_read(model, device)
+    from sril.learner.learner import load
+
+    learner = load(model, device=device, compile=False)
     result = learner.evaluate(
         photos, task=task, skip_bad=skip_bad, report=report, class_level=class_level
     )
@@ -212,9 +160,3 @@ def evaluate(
         print()
         rows = [(pair.label, pair.predicted, pair.count) for pair in confused]
         print_table([("Class", "Taken for", "Photos"), *rows])
-
-
-def _open_to_read(model: Path, device: str | None) -> "Learner":
-    from sril.learner.learner import load
-
-    return load(model, device=device, compile=False)

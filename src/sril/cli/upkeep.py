@@ -1,14 +1,14 @@
-"""`sril info`, `forget`, `rename`, `undo` and `export`."""
+"""`sril forget`, `rename` and `undo`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import sril
-from sril.cli.common import AsJson, Device, ModelFolder, TaskText, print_json, print_table, say
+from sril.cli.common import Device, ModelFolder, TaskText, say
 from sril.errors import count
 
 if TYPE_CHECKING:
@@ -24,49 +24,6 @@ def _editing(model: Path, device: str | None = "cpu") -> Iterator["Learner"]:
         learner = sril.load(model, device=device)
         yield learner
         learner.save(model)
-
-
-def info(model: ModelFolder, as_json: AsJson = False) -> None:
-    """Show the classes, what is stored, and the history."""
-    facts = sril.load(model, device="cpu").info()
-    if as_json:
-        print_json(facts)
-        return
-    say(
-        [
-            f"Method: {facts['method']}, on {facts['backbone']} at {facts['image_size']} pixels",
-            f"Photos: {_what_is_held(facts)}",
-            f"Scores: {'by task' if facts['tasks'] else _scores(facts)}",
-            f"Undo: {count(facts['undo_steps'], 'step')}",
-            "",
-        ]
-    )
-    if tasks := [(t["descriptor"], len(t["classes"]), _scores(t)) for t in facts["tasks"]]:
-        print_table([("Task", "Classes", "Scores"), *tasks])
-        print()
-    print_table([("Class", "Photos taught"), *facts["photos_per_class"].items()])
-    print()
-    events = [
-        (event["time"], event["action"], event.get("photos", "")) for event in facts["history"]
-    ]
-    print_table([("When", "Action", "Photos"), *events])
-
-
-def _scores(facts: dict[str, Any]) -> str:
-    if photos := facts["calibration"]["photos"]:
-        return f"calibrated on {count(photos, 'photo')}"
-    return "not calibrated, and nothing is flagged unknown"
-
-
-def _what_is_held(facts: dict[str, Any]) -> str:
-    if facts["stored_images"]:
-        return (
-            f"this model holds {count(facts['stored_images'], 'photo')}, shrunk, and its undo "
-            "history may hold more; anyone with the folder can view them"
-        )
-    if facts["stored_embeddings"]:
-        return "this model holds no photos, only a hash and an embedding of each"
-    return "this model holds no photos, only a hash of each and weights trained on them"
 
 
 def forget(
@@ -96,13 +53,3 @@ def undo(model: ModelFolder) -> None:
         learner.undo()
     left = count(len(learner.classes), "class")
     say([f"Undid the {last['action']} of {last['time']}. The model has {left}."])
-
-
-def export(
-    model: ModelFolder,
-    file: Annotated[Path, typer.Argument(metavar="FILE.onnx")],
-    task: TaskText = None,
-) -> None:
-    """Write a self-contained model for ONNX Runtime."""
-    sril.load(model, device="cpu").export(file, task=task)
-    say([f"Wrote {file}; ONNX Runtime agrees with PyTorch on it."])

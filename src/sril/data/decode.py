@@ -64,6 +64,7 @@ def to_pixels(
     side: int,
     preprocessing: Preprocessing | None = None,
     noise: np.ndarray | None = None,
+    most_pixels: int = MOST_PIXELS,
 ) -> np.ndarray:
     """uint8 (side, side, 3). With `noise`, a crop is `random_box`'s in place of the centre."""
     preprocessing = preprocessing or Preprocessing()
@@ -71,9 +72,10 @@ def to_pixels(
     with guarded():
         if isinstance(content, bytes):
             least_side = 2 * side if crops else side * 3 // 2
-            image, to_srgb = _decoded(content, preprocessing.colours, least_side)
+            image, to_srgb = _decoded(content, preprocessing.colours, least_side, most_pixels)
         else:
             image, to_srgb = _picture(content, preprocessing.colours)
+            _require_few_enough_pixels(image, most_pixels)
         if crops:
             box = centre_box(*image.size) if noise is None else random_box(*image.size, noise)
             square = image.resize((side, side), Image.Resampling.BILINEAR, box)
@@ -82,10 +84,10 @@ def to_pixels(
         return np.asarray(to_srgb.apply(square) if to_srgb else square)
 
 
-def _decoded(file: bytes, colours: Colours, least_side: int) -> _Picture:
+def _decoded(file: bytes, colours: Colours, least_side: int, most_pixels: int) -> _Picture:
     """A JPEG decodes several times faster at a fraction of its size, so it may come smaller."""
     image = _opened(file)
-    _require_few_enough_pixels(image)
+    _require_few_enough_pixels(image, most_pixels)
     image.draft(None, (least_side, least_side))
     is_huge = image.width * image.height > _HUGE_PIXELS
     with _decoding_huge_photo if is_huge else nullcontext():
@@ -137,9 +139,10 @@ def _loaded(image: Image.Image) -> Image.Image:
     return image
 
 
-def _require_few_enough_pixels(image: Image.Image) -> None:
-    if image.width * image.height > MOST_PIXELS:
-        raise too_many_pixels()
+def _require_few_enough_pixels(image: Image.Image, limit: int = MOST_PIXELS) -> None:
+    limit = min(limit, MOST_PIXELS)
+    if image.width * image.height > limit:
+        raise too_many_pixels(limit)
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:

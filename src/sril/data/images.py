@@ -12,7 +12,6 @@ from threading import Lock
 from typing import Protocol
 
 import numpy as np
-import torch
 
 from sril.files import cache_folder
 
@@ -124,6 +123,8 @@ class ImageSet:
             return self.pixels[self.rows]
         if hasattr(self.pixels, "cropped"):
             return self.pixels.cropped(self.rows, noise)
+        import torch
+
         images = self.read().copy()
         for image, numbers in zip(images, noise, strict=True):
             left, top, right, bottom = random_box(self.side, self.side, numbers)

@@ -9,7 +9,7 @@ from threading import Lock
 import pi_heif
 from PIL import Image, UnidentifiedImageError
 
-from sril.errors import SrilError, first_line
+from sril.errors import SrilError, TooLargeError, first_line
 
 MOST_PIXELS = 260_000_000
 
@@ -66,5 +66,5 @@ def guarded() -> Iterator[None]:
         raise SrilError(f"is damaged: {first_line(error)}") from None
 
 
-def too_many_pixels() -> SrilError:
-    return SrilError(f"has more than {MOST_PIXELS // 10**6} megapixels; shrink it")
+def too_many_pixels(limit: int = MOST_PIXELS) -> SrilError:
+    return TooLargeError(f"has more than {limit / 10**6:g} megapixels; shrink it")

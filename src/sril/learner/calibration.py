@@ -18,6 +18,8 @@ _USUAL_WRONG_LABEL_SHARE = 0.05
 class Calibration(Settings):
     temperature: float = Field(default=1.0, gt=0)
     unknown_below: float | None = None
+    accept_from: float | None = None
+    """The least score of an `accepted` prediction. With None, predictions lack that field."""
     photos: int = 0
     """How many unfitted photos it rests on. With 0, scores are rough and nothing is unknown."""
 

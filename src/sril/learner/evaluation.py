@@ -18,8 +18,8 @@ from sril.data.problems import Problems
 from sril.data.sources import Photos
 from sril.errors import SrilError, count
 from sril.learner.calibration import calibration_error
-from sril.learner.prediction import Predictor
 from sril.pages import require_page_path, write_page
+from sril.runtime.predictor import Predictor
 
 _CONFUSIONS_LISTED = 20
 _PHOTOS_PER_CONFUSION = 8

@@ -4,7 +4,6 @@ import json
 import logging
 import warnings
 from copy import deepcopy
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -17,12 +16,14 @@ from sril.learner.model import View
 from sril.learner.prediction import Decision
 from sril.learner.state import Record
 from sril.networks.backbone import as_images
+from sril.runtime.predictor import Outputs
+from sril.runtime.sessions import new_session
 from sril.training.randomness import generator
 from sril.version import __version__
 
 # The input is named for what it must hold, so that a script written for the other framing fails.
 INPUT_FOR = {"stretch": "pixels", "centre-crop": "centre_crop"}
-OUTPUTS = ["probabilities", "unknown", "familiarity"]
+OUTPUTS = list(Outputs._fields)
 _TOLERANCE = 2e-3
 _LARGEST_FILE_BYTES = 2**31 - 2**24
 
@@ -37,11 +38,9 @@ class _Shipped(nn.Module):
         return self.decision(self.encoder(as_images(pixels)))
 
 
-def export_onnx(view: View, record: Record, path: Path) -> None:
+def export_onnx(view: View, record: Record, revision: str | None, path: Path) -> None:
     if path.suffix.lower() != ".onnx" or path.is_dir():
         raise SrilError(f"the export must be a file that ends in .onnx, not {path}")
-    if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
-        raise SrilError("export needs the onnx extra: pip install onnx onnxruntime onnxscript")
     shipped = deepcopy(_Shipped(view)).eval().requires_grad_(False)
     if sum(tensor.nbytes for tensor in shipped.state_dict().values()) > _LARGEST_FILE_BYTES:
         raise SrilError("this model is past the 2 GiB that one ONNX file can hold")
@@ -57,6 +56,8 @@ def export_onnx(view: View, record: Record, path: Path) -> None:
         mean=json.dumps(record.backbone.mean),
         std=json.dumps(record.backbone.std),
         unknown_below=json.dumps(view.calibration.unknown_below),
+        accept_from=json.dumps(view.calibration.accept_from),
+        revision=revision or "",
         task=json.dumps(view.descriptor),
         method=record.method,
         sril_version=__version__,
@@ -101,9 +102,7 @@ def _probe(images: int, side: int) -> Tensor:
 
 
 def _require_agreement(content: bytes, shipped: nn.Module, pixels: Tensor) -> None:
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    session = new_session(content)
     theirs = session.run(OUTPUTS, {session.get_inputs()[0].name: pixels.numpy()})
     for name, expected, found in zip(OUTPUTS, shipped(pixels), theirs, strict=True):
         # `unknown` is `familiarity` against a constant, and could flip right at the threshold.

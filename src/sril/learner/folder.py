@@ -4,7 +4,6 @@ Tensor files never change. A save writes the new ones, replaces `model.json` in 
 then deletes what is no longer named, so the folder always holds one whole state.
 """
 
-import json
 import os
 from collections.abc import Container
 from contextlib import AbstractContextManager, suppress
@@ -17,14 +16,13 @@ from filelock import FileLock
 from sril import progress
 from sril.errors import SrilError, count, first_line
 from sril.files import PARTIAL_SUFFIX, remove, write_json
-from sril.learner.migrations import FORMAT_VERSION, migrate
+from sril.learner.migrations import migrate
 from sril.learner.state import Record, State
-from sril.learner.tensor_files import TENSOR_FILE, TensorFiles, damaged
+from sril.learner.tensor_files import TensorFiles
 from sril.locks import waited_for
+from sril.runtime.index import FORMAT, FORMAT_VERSION, INDEX, TENSOR_FILE, damaged, read_index
 from sril.version import __version__
 
-FORMAT = "sril-model"
-INDEX = "model.json"
 _LOCK = ".sril-lock"
 _DESKTOP_CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
@@ -32,7 +30,7 @@ _DESKTOP_CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 def holds_model(folder: Path) -> bool:
     """True for a model, False for a place where one may be made, and an error for all else."""
     if (folder / INDEX).exists():
-        _read_index(folder)
+        read_index(folder)
         return True
     if folder.exists() and not folder.is_dir():
         raise SrilError(f"{folder} is a file; a model is a folder")
@@ -43,7 +41,7 @@ def holds_model(folder: Path) -> bool:
 
 
 def require_model(folder: Path) -> None:
-    _read_index(folder)
+    read_index(folder)
 
 
 def locked(folder: Path) -> AbstractContextManager[None]:
@@ -66,7 +64,7 @@ def write_states(
     holds_model(folder)
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
-        current = _read_index(folder) if holds_model(folder) else {"states": []}
+        current = read_index(folder) if holds_model(folder) else {"states": []}
         if current["states"] and replaceable is not None and current["revision"] not in replaceable:
             raise SrilError(
                 f"{folder} holds another model, or has changed since it was loaded; "
@@ -94,7 +92,7 @@ def write_states(
 
 def read_states(folder: Path, files: TensorFiles) -> tuple[list[State], str]:
     """The states, newest first, and their revision. Waits for no lock; read-only folders open."""
-    index, states = _read_index(folder), list[State]()
+    index, states = read_index(folder), list[State]()
     loaded: dict[str, dict[str, Any]] = {}
     try:
         for entry in index["states"]:
@@ -107,7 +105,7 @@ def read_states(folder: Path, files: TensorFiles) -> tuple[list[State], str]:
             migrate(index["format_version"], values, tensors)
             states.append(State(Record.parse(values, "entry"), tensors))
     except FileNotFoundError:
-        if _read_index(folder)["revision"] != index["revision"]:  # A save overtook this read.
+        if read_index(folder)["revision"] != index["revision"]:  # A save overtook this read.
             return read_states(folder, files)
         raise damaged(folder, f"{name} is missing") from None
     except (SrilError, KeyError, TypeError, ValueError) as error:
@@ -125,40 +123,12 @@ def _finish_interrupted_save(folder: Path) -> None:
                     progress.note(f"Deleted {count(deleted, 'file')} that an earlier command left.")
 
 
-def _read_index(folder: Path) -> dict[str, Any]:
-    if not (folder / INDEX).is_file():
-        problem = f"has no {INDEX}" if folder.exists() else "does not exist"
-        raise SrilError(f"{folder} {problem}; give a folder that `sril learn` or `sril run` made")
-    try:
-        index = json.loads((folder / INDEX).read_bytes())
-    except ValueError:
-        raise damaged(folder, f"{INDEX} is not valid JSON") from None
-    if not isinstance(index, dict) or index.get("format") != FORMAT:
-        raise SrilError(f"{folder} is not a sril model: its {INDEX} is another program's")
-    version = index.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise SrilError(
-            f"{folder} has model format {version}, and this sril reads up to {FORMAT_VERSION}; "
-            "upgrade sril"
-        )
-    states = index.get("states")
-    whole = isinstance(states, list) and states and all(_names_files(entry) for entry in states)
-    if version not in range(1, FORMAT_VERSION + 1) or not whole or "revision" not in index:
-        raise damaged(folder, f"{INDEX} is incomplete")
-    return index
-
-
-def _names_files(entry: Any) -> bool:
-    files = entry.get("files") if isinstance(entry, dict) else None
-    return isinstance(files, list) and all(TENSOR_FILE.fullmatch(str(name)) for name in files)
-
-
 def _is_data_file(name: str) -> bool:
     return name.endswith(PARTIAL_SUFFIX) or bool(TENSOR_FILE.fullmatch(name))
 
 
 def _unnamed(folder: Path) -> list[Path]:
-    states = _read_index(folder)["states"] if (folder / INDEX).exists() else []
+    states = read_index(folder)["states"] if (folder / INDEX).exists() else []
     named = {name for entry in states for name in entry["files"]}
     return [
         path for path in folder.iterdir() if _is_data_file(path.name) and path.name not in named

@@ -18,12 +18,14 @@ from sril.learner import descriptors, folder
 from sril.learner.evaluation import Evaluation, evaluate
 from sril.learner.inventory import Inventory, inventoried
 from sril.learner.model import Model
-from sril.learner.prediction import Prediction, Predictor
+from sril.learner.prediction import TorchPredictor
 from sril.learner.state import Record, State, tensors_of
-from sril.learner.tensor_files import TensorFiles, damaged, is_archived
+from sril.learner.tensor_files import TensorFiles, is_archived
 from sril.learner.verdict import Verdict
 from sril.methods.registry import DEFAULT_FOR_PHOTOS, MethodChoice, choose_method
 from sril.methods.resolver import resolve_settings
+from sril.runtime.index import damaged
+from sril.runtime.predictions import Prediction
 from sril.training.execution import Execution
 from sril.training.loop import Trainer
 
@@ -47,8 +49,9 @@ class _Published(NamedTuple):
     """The last finished state, which answers predictions while another thread makes the next."""
 
     record: Record
-    predictors: dict[int | None, Predictor]
+    predictors: dict[int | None, TorchPredictor]
     """By task, each made on first use."""
+    revision: str | None = None
 
 
 class Learner:
@@ -58,6 +61,8 @@ class Learner:
     `compile` default to the fastest that this machine offers. A `precision` that you give is saved
     with the model. Threads may share a learner.
     """
+
+    _published: _Published
 
     def __init__(
         self,
@@ -111,6 +116,11 @@ class Learner:
     def tasks(self) -> list[str]:
         """The descriptors taught, if the method works by task."""
         return [task.descriptor for task in self._published.record.known_tasks]
+
+    @property
+    def revision(self) -> str | None:
+        """That of the folder last loaded or saved, or None if the model has changed since."""
+        return self._published.revision
 
     @_exclusive
     def classes_of(self, task: str | None) -> list[str]:
@@ -176,8 +186,6 @@ class Learner:
         self, images: Any, top: int = 5, *, task: str | None = None
     ) -> Iterator[Prediction]:
         """As `predict`, yielding predictions as they are made."""
-        if top < 1:
-            raise SrilError(f"top must be 1 or more, not {top}")
         return self._predictor(task).predict(sources.unlabelled(images), top)
 
     def evaluate(
@@ -290,7 +298,7 @@ class Learner:
 
         self._require_classes()
         view = self._model.view(self._model.find_task(task))
-        export_onnx(view, self._model.record, Path(path).expanduser())
+        export_onnx(view, self._model.record, self.revision, Path(path).expanduser())
 
     @_exclusive
     def save(self, path: AnyPath, *, overwrite: bool = False) -> None:
@@ -302,7 +310,9 @@ class Learner:
         states = [self._model.state(), *self._earlier]
         replaceable = None if overwrite else self._revisions
         place = Path(path).expanduser()
-        self._revisions.add(folder.write_states(place, states, replaceable, self._files))
+        revision = folder.write_states(place, states, replaceable, self._files)
+        self._revisions.add(revision)
+        self._published = self._published._replace(revision=revision)
 
     @contextmanager
     def _update(self) -> Iterator[None]:
@@ -325,16 +335,16 @@ class Learner:
         tensors = tensors_of(self._model)
         self._files.verify(tensor for name, tensor in tensors.items() if is_archived(name))
 
-    def _predictor(self, task: str | None) -> Predictor:
+    def _predictor(self, task: str | None) -> TorchPredictor:
         self._require_classes()
-        record, predictors = self._published
+        record, predictors, _ = self._published
         if predictor := predictors.get(descriptors.find(record, task, may_be_new=False)):
             return predictor
         with self._lock:
             index, predictors = self._model.find_task(task), self._published.predictors
             if index not in predictors:
                 predictors.clear()  # Each holds a copy of the network.
-                predictors[index] = Predictor(self._model.view(index), self._execution)
+                predictors[index] = TorchPredictor(self._model.view(index), self._execution)
             return predictors[index]
 
     def _require_classes(self) -> None:
@@ -373,6 +383,7 @@ def load(
     learner = Learner.__new__(Learner)
     learner._adopt(model, Execution.choose(device, precision, compile), precision, files)
     learner._earlier, learner._revisions = earlier, {revision}
+    learner._published = learner._published._replace(revision=revision)
     return learner
 
 

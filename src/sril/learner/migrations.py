@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-FORMAT_VERSION = 2
 Entry = dict[str, Any]
 Tensors = dict[str, Tensor]
 

@@ -27,6 +27,7 @@ from sril.networks.catalogue import empty_backbone, new_backbone
 from sril.networks.classifiers import Classifier
 from sril.networks.sharing import frozen_weights
 from sril.parts.validation import Validation
+from sril.runtime.tasks import tidy
 from sril.training.loop import Trainer
 from sril.training.randomness import seeded
 from sril.training.task import Identity, Task
@@ -157,7 +158,7 @@ class Model(nn.Module):
         known_tasks, facts = self.record.known_tasks, {}
         if index is not None:
             if index == len(known_tasks):
-                known_tasks += (KnownTask(descriptor=descriptors.tidy(descriptor)),)
+                known_tasks += (KnownTask(descriptor=tidy(descriptor)),)
             facts["task"] = known_tasks[index].descriptor
             names_as_numbers = np.unique(classes, return_inverse=True)[1]
             task.identity = Identity(index, facts["task"], names_as_numbers)

@@ -1,8 +1,6 @@
 """A model folder's tensor files, which are named after their checksums and never change."""
 
-import hashlib
 import mmap
-import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,15 +10,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from sril.errors import SrilError, first_line
+from sril.errors import first_line
 from sril.files import put_in_place, scratch_beside
+from sril.runtime.index import damaged, name_for
 
-TENSOR_FILE = re.compile(r"sril-[0-9a-f]{32}\.safetensors")
 _Identity = frozenset[tuple[str, int, tuple[int, ...]]]
-
-
-def damaged(folder: Path, problem: str) -> SrilError:
-    return SrilError(f"the model in {folder} is damaged: {problem}; restore it from a copy")
 
 
 def is_archived(tensor_name: str) -> bool:
@@ -52,7 +46,7 @@ class TensorFiles:
                 raise ValueError(f"{path.name} fails its checksum") from None
         known = _Known(path, tensors, content)
         if is_current and not all(map(is_archived, tensors)):
-            if _name_for(content) != path.name:
+            if name_for(content) != path.name:
                 raise ValueError(f"{path.name} fails its checksum")
             known = _Known(path, {name: tensor.clone() for name, tensor in tensors.items()})
         self._known[_identity(known.tensors)] = known
@@ -63,7 +57,7 @@ class TensorFiles:
         addresses = {tensor.data_ptr() for tensor in tensors if tensor.numel()}
         for identity, (path, held, unchecked) in list(self._known.items()):
             if unchecked and any(tensor.data_ptr() in addresses for tensor in held.values()):
-                if _name_for(unchecked) != path.name:
+                if name_for(unchecked) != path.name:
                     raise damaged(path.parent, f"{path.name} fails its checksum")
                 self._known[identity] = _Known(path, held)
 
@@ -104,15 +98,6 @@ def _identity(tensors: Mapping[str, Tensor]) -> _Identity:
     return frozenset((name, t.data_ptr(), tuple(t.shape)) for name, t in tensors.items())
 
 
-def _name_for(content: mmap.mmap | Path) -> str:
-    if isinstance(content, Path):
-        with content.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256")
-    else:
-        digest = hashlib.sha256(content)
-    return f"sril-{digest.hexdigest()[:32]}.safetensors"
-
-
 def _write(folder: Path, tensors: dict[str, Tensor]) -> Path:
     """Straight to the disk: as bytes, the tensors would be in memory three times over."""
     with scratch_beside(folder / "model.json") as scratch:
@@ -125,7 +110,7 @@ def _write(folder: Path, tensors: dict[str, Tensor]) -> Path:
             raise OSError(first_line(error)) from None
         with suppress(OSError):  # Some shares have no permissions.
             partial.chmod(scratch.stat().st_mode & 0o666)
-        target = folder / _name_for(partial)
-        if not (target.exists() and _name_for(target) == target.name):
+        target = folder / name_for(partial)
+        if not (target.exists() and name_for(target) == target.name):
             put_in_place(partial, target)
     return target
