@@ -47,7 +47,7 @@ def current_log(log: Json) -> Json:
             "colours": "as-stored",
             "unrecorded": _unrecorded(identity),
         }
-    return {"sril_code": None, **log, "identity": identity}
+    return log | {"sril_code": log.get("sril_code"), "identity": identity}
 
 
 def current_results(results: Json) -> Json:
