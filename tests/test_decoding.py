@@ -174,15 +174,16 @@ def test_a_huge_transparent_photo_is_flattened_in_strips(monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
 def test_a_huge_transparent_photo_is_held_once_or_names_memory_as_the_cause():
-    Image.new("RGBA", (8100, 8100), (0, 0, 0, 128)).save("a.png", compress_level=1)
+    Image.new("RGBA", (4000, 4000), (0, 0, 0, 128)).save("a.png", compress_level=1)
     code = """
 import resource, sril
-from sril.data.decode import to_pixels
+from sril.data import decode
+decode._HUGE_PIXELS = 10**7
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 for spare in (0.5, 1.5):
-    resource.setrlimit(resource.RLIMIT_AS, (used + int(spare * 4 * 8100**2), -1))
+    resource.setrlimit(resource.RLIMIT_AS, (used + int(spare * 4 * 4000**2), -1))
     try:
-        print(to_pixels(open("a.png", "rb").read(), 16).mean())
+        print(decode.to_pixels(open("a.png", "rb").read(), 16).mean())
     except sril.SrilError as error:
         print(error)
 """

@@ -97,7 +97,7 @@ def test_replaced_weights_are_another_run(capsys):
         torch.manual_seed(seed)
         save_file(timm.create_model("test_resnet").state_dict(), "w.safetensors")
         return sril.run(
-            "digits", "ncm", out=out, backbone="test_resnet", weights="w.safetensors", tasks=1
+            "digits", "ncm", out=out, backbone="test_resnet", weights=Path("w.safetensors"), tasks=1
         )
 
     first = run("runs/a", 0)
@@ -149,6 +149,26 @@ def test_an_edited_notebook_class_reuses_nothing():
     for edited in (CELL.replace("1.0", "0.5"), CELL.replace("SCALE * loss", "loss * loss")):
         assert not reused(sril.run("digits", notebook(edited), **SHORT))
     assert len(list(Path("runs").iterdir())) == 3
+
+
+def test_a_stages_companions_are_part_of_its_identity():
+    source = """
+import dataclasses, torch
+from sril.extend import Incremental, RehearsalSettings
+
+class Mine(Incremental):
+    Settings = RehearsalSettings
+
+    def stage(self, *given):
+        stage = super().stage(*given)
+        rows = torch.full((len(stage.images), 1), ROW)
+        return dataclasses.replace(stage, companions=lambda epoch: rows)
+"""
+    runs = (
+        sril.run("digits", notebook(source.replace("ROW", row)), out=out, **SHORT)
+        for row, out in ("0a", "0b", "1c")
+    )
+    assert [*map(reused, runs)] == [False, True, False]
 
 
 VALUES = """

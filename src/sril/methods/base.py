@@ -1,10 +1,11 @@
 """What a method is: parts, and the order of its stages."""
 
 from collections.abc import Iterator, Mapping
+from os import PathLike, fspath
 from typing import Any, ClassVar
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, field_validator
 from torch import Tensor, nn
 
 from sril.methods.plugin import Offer, Plugin
@@ -22,6 +23,11 @@ class MethodSettings(PartSettings):
     weights: str | None = None
     """A local file of the backbone's weights, in place of the model hub's."""
     image_size: int | None = Field(None, ge=8, le=LARGEST_IMAGE_SIZE)
+
+    @field_validator("backbone", "weights", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return fspath(value) if isinstance(value, PathLike) else value
 
     @property
     def largest_batch(self) -> int | None:

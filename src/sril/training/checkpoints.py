@@ -91,7 +91,7 @@ def stage_fingerprint(stage: Stage, step: Step, seed: int) -> str:
 
 def _users_code(stage: Stage, step: Step) -> Iterator[Any]:
     """The classes and functions that a step may run, and the values that users' modules hold."""
-    yield stage.after_epoch
+    yield from (stage.companions, stage.after_epoch, type(stage.optimiser))
     of_every_module = vars(nn.Module())
     for module in step.modules():
         yield type(module)
