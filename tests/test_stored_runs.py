@@ -67,6 +67,16 @@ def test_a_missing_setting_has_the_value_that_the_run_had():
             sril.run("digits", **short, **{key: value})
 
 
+def test_a_setting_that_had_no_effect_does_not_lock_a_run():
+    short = {"out": "run", "epochs": 1, "tasks": 1, "backbone": "convnet3"}
+    results = sril.run("digits", "icarl", **short)
+    log = json.loads(Path("run/run.json").read_text())
+    log["identity"]["proxies"] = 3
+    Path("run/run.json").write_text(json.dumps(log))
+    as_format_1(Path("run"))
+    assert sril.run("digits", "icarl", **short) == results
+
+
 def test_a_format_1_run_of_a_class_is_known_by_its_file(capsys):
     class Mine(NearestClassMean):
         pass

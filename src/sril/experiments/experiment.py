@@ -88,7 +88,8 @@ class Experiment:
     def identity(self) -> dict[str, Any]:
         """Two runs with the same identity, on the same images and weights, are one run."""
         rounding = self.how.model_dump(include={"precision", "compile"})
-        return self.header | self.protocol.model_dump() | self.settings.model_dump() | rounding
+        in_effect = self.settings.model_dump(exclude=set(self.settings.unused()))
+        return self.header | self.protocol.model_dump() | in_effect | rounding
 
     @property
     def folder_name(self) -> str:
