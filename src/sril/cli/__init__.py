@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from sril.cli import experiments, export, info, photos, predict, sweeps, upkeep
+from sril.cli import experiments, export, info, photos, predict, serve, sweeps, upkeep
 from sril.errors import SrilError, printable
 from sril.version import __version__
 
@@ -33,6 +33,7 @@ for command in (
     upkeep.rename,
     upkeep.undo,
     export.export,
+    serve.serve,
 ):
     app.command()(command)
 app.command("list")(experiments.list_names)
