@@ -13,6 +13,7 @@ from sril.methods.frozen.ncm import NearestClassMean
 from sril.methods.registry import method_named
 
 STORED = Path(__file__).parent / "stored_runs/format-1"
+GROWING = ("protocol", "settings")
 STREAMED = {"data": "folders", "stream": True, "first_classes": 2, "increment": 1}
 
 
@@ -40,6 +41,23 @@ def test_a_format_1_run_opens_and_its_model_crops_as_it_did(stored, capsys):
     write_photos(Path("data/train"), {"a": 1}, draw=2)
     with pytest.raises(sril.SrilError, match="other images"):
         run("run")
+
+
+@pytest.mark.parametrize(
+    ("method", "own"),
+    [("sril", {"finetune_epochs": 1, "proxies": 3}), ("alice", {"least_steps": 0})],
+)
+def test_a_trained_format_1_run_keeps_its_results(method, own):
+    """The folders are as they were written, less their models."""
+    shutil.copytree(STORED / method, "run")
+    stored = json.loads(Path("run/results.json").read_text())
+    short = {"tasks": 3, "first_classes": 2, "epochs": 1, "batch_size": 64, "lr": 0.03}
+    results = sril.run("digits", method, out="run", precision="float32", **short, **own)
+    for key, value in stored.items():
+        is_whole = (
+            results[key].items() >= value.items() if key in GROWING else results[key] == value
+        )
+        assert is_whole, key
 
 
 def test_every_setting_added_or_removed_since_format_1_is_in_the_migration():
