@@ -25,7 +25,7 @@ from sril.data.images import ImageSet
 from sril.experiments.machine import hardware, versions
 from sril.learner.model import Model
 from sril.methods.registry import PLUGINS
-from sril.methods.resolver import resolve_settings
+from sril.methods.resolver import RecipeSettings, resolve_settings
 from sril.training.execution import Execution
 from sril.training.loop import Trainer
 from sril.training.objective import Batch
@@ -53,7 +53,7 @@ def stages_of(method: str, steps: int, execution: Execution) -> list[Stage]:
     random, images = np.random.default_rng(0), steps * BATCH
     memory = max(images // 300, 1)
     given = {"backbone": "resnet32", "epochs": 1, "memory": memory}
-    model = Model.new(method, resolve_settings(method, given, benchmark=True), seed=1)
+    model = Model.new(method, resolve_settings(method, given, RecipeSettings({}, {})), seed=1)
     collector = Collector(execution)
     collector.stages = []
     for classes, count in ((range(50), images), (range(50, 60), images - 50 * memory)):

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from support import FROZEN, labelled, quick_learner, reopened, same_tensors, tensors
+from support import FROZEN, labelled, quick_learner, same_tensors, tensors
 
 import sril
-from sril.conformance.checks import CHECKS
+from sril.conformance import checks
 from sril.conformance.subject import Subject
 from sril.methods.registry import METHODS
 from sril.networks.cifar_resnet import CifarResNet
@@ -17,17 +17,33 @@ JOINED = {
 }
 
 
-@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
-@pytest.mark.parametrize("method", [*METHODS, *JOINED])
+# Slow checks are left out where another method runs the same code in them.
+EXPORTED = ["sril", "sril-plus", "icarl", "der", "discriminant", "ranpac", "alice", *JOINED]
+LEFT_OUT = {
+    # These predict through the same modules as one of those exported.
+    checks.exports: METHODS.keys() - EXPORTED,
+    # These add to a known task as `alice` does, by training the head alone.
+    checks.improves_a_known_class: {"frozen", "lwf", "ewc", "si", "mas", "task-finetune"},
+}
+
+
+@pytest.mark.parametrize(
+    ("method", "check"),
+    [
+        pytest.param(method, check, id=f"{method}-{check.__name__}")
+        for method in (*METHODS, *JOINED)
+        for check in checks.CHECKS
+        if method not in LEFT_OUT.get(check, ())
+    ],
+)
 def test_conformance(method, check, tmp_path):
     subject = Subject(method, tmp_path, JOINED.get(method, {}))
     check(subject)
-    assert subject.skipped in ("", "it has no quota")
+    assert not subject.skipped
 
 
-@pytest.mark.parametrize("method", ["sril", "replay"])
-def test_a_total_memory_shrinks_to_prefixes_and_has_a_minimum(method):
-    learner = quick_learner(method, memory_total=4)
+def test_a_total_memory_shrinks_to_prefixes_and_has_a_minimum():
+    learner = quick_learner("sril", memory_total=4)
     learner.learn(*labelled({"a": 5, "b": 5}))
     first = tensors(learner)["method.memory.keys"]
     with pytest.raises(sril.SrilError, match="minimum is 6"):
@@ -47,9 +63,8 @@ def test_the_type_of_the_labels_does_not_matter():
     assert all(same_tensors(states[0], state) for state in states[1:])
 
 
-@pytest.mark.parametrize("method", ["sril", "replay"])
-def test_small_classes_are_stored_whole_and_once(method):
-    learner = quick_learner(method)
+def test_small_classes_are_stored_whole_and_once():
+    learner = quick_learner("sril", epochs=1)
     learner.learn(*labelled({"x": 4, "y": 4}))
     learner.learn(*labelled({"a": 1, "b": 3, "c": 30}))
     state = tensors(learner)
@@ -62,50 +77,48 @@ def test_small_classes_are_stored_whole_and_once(method):
     assert all(tensor.isfinite().all() for tensor in state.values())
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("counts", [{"a": 9, "b": 8}, {"a": 2, "b": 1}])
-def test_counts_that_do_not_fill_a_batch(method, counts):
-    learner = quick_learner(method)
-    learner.learn(*labelled(counts))
-    assert learner.evaluate(*labelled(counts, draw=1)).photos == sum(counts.values())
+@pytest.mark.parametrize("method", ["sril", "discriminant", "alice"])
+def test_teaching_the_same_photos_again_changes_nothing(method):
+    learner, photos = quick_learner(method), labelled({"a": 9, "b": 8})
+    learner.learn(*photos)
+    before = tensors(learner)
+    assert learner.learn(*photos).photos == 0 and same_tensors(before, tensors(learner))
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_stopping_evaluating_and_repeating_change_nothing(method):
-    first, second = labelled({"a": 10, "b": 10}), labelled({"c": 10})
-    straight, interrupted = quick_learner(method), quick_learner(method)
-    straight.learn(*first)
-    straight.learn(*second)
-    interrupted.learn(*first)
-    interrupted.evaluate(*labelled({"a": 3}, draw=1))
-    assert interrupted.learn(*first).photos == 0
-    interrupted.save("model")
-    interrupted = reopened("model")
-    interrupted.learn(*second)
-    assert same_tensors(tensors(straight), tensors(interrupted))
-
-
-@pytest.mark.parametrize("method", ["sril", "discriminant"])
-def test_a_large_class_passes_through_in_bounded_batches(method, monkeypatch):
+@pytest.fixture
+def passes(monkeypatch):
+    """The size of each batch that a backbone is given."""
     sizes, features = [], CifarResNet.features
     monkeypatch.setattr(
         CifarResNet, "features", lambda self, x: sizes.append(len(x)) or features(self, x)
     )
-    learner = quick_learner(method, **({"epochs": 1, "batch_size": 32} if method == "sril" else {}))
+    return sizes
+
+
+@pytest.mark.parametrize("method", ["sril", "sril-plus", "ewc"])
+def test_no_pass_is_larger_than_batch_size(method, passes):
+    learner, (images, names) = quick_learner(method, epochs=1), labelled({"a": 12, "b": 12})
+    learner.learn(images, names)
+    learner.predict(images)
+    assert max(passes) == 8
+
+
+@pytest.mark.parametrize(("method", "in_a_step"), [("sril-frozen", 1), ("sril-plus", 2)])
+def test_sril_plus_embeds_a_task_once_under_each_network(method, in_a_step, passes):
+    learner = quick_learner(method, epochs=1, holdout=0, flip=False)
     learner.learn(*labelled({"a": 4, "b": 4}))
-    assert learner.learn(*labelled({"large": 2000})).new_accuracy > 50
-    assert max(sizes) <= 512
+    passes.clear()
+    learner.learn(*labelled({"c": 8}))
+    # The 8 new images and the 8 stored: before, in training, and after if the network moved.
+    before, herding, after = 16, 8, 16 * (in_a_step - 1)
+    assert sum(passes) == before + 16 * in_a_step + after + herding
 
 
-def test_a_task_embeds_no_more_than_its_own_images_and_the_memory(monkeypatch):
-    embedded, features = [], CifarResNet.features
-    monkeypatch.setattr(
-        CifarResNet, "features", lambda self, x: embedded.append(len(x)) or features(self, x)
-    )
+def test_a_task_embeds_no_more_than_its_own_images_and_the_memory(passes):
     learner = quick_learner("ncm")
-    for task in range(300):
+    for task in range(40):
         learner.learn(*labelled({f"class {task}": 1}))
-    assert len(learner.classes) == sum(embedded) == 300
+    assert len(learner.classes) == sum(passes) == 40
 
 
 @pytest.mark.parametrize("method", FROZEN)

@@ -1,14 +1,18 @@
 """Researchers' own methods, and joining plug-ins to hosts."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from support import TINY, labelled, quick_learner
+from torch.nn import functional as F
 
 import sril
-from sril.extend import Incremental, RehearsalSettings
+from sril.conformance import checks
+from sril.extend import Addition, Imprinting, Increment, Incremental, Plugin, logit_mse, register
 from sril.methods import registry
 
 EXAMPLE = Path(__file__).parents[1] / "examples/anchored.py"
@@ -85,21 +89,137 @@ def test_a_model_folder_cannot_name_a_file_to_run():
     assert not Path("ran").exists()
 
 
-def test_the_check_catches_state_that_is_not_saved(monkeypatch):
-    class Forgetful(Incremental):
-        Settings = RehearsalSettings
-        turns = 0
+class Forgetful(Incremental):
+    turns = 0
 
-        def train_task(self, task):
-            super().train_task(task)
-            self.turns += 1
-            self.network.head.bias.data += self.turns
+    def train_task(self, task):
+        super().train_task(task)
+        self.turns += 1
+        self.network.head.bias.data += self.turns
 
-    from sril.conformance.checks import resumes_exactly
 
-    monkeypatch.setattr("sril.conformance.CHECKS", [resumes_exactly])
-    with pytest.raises(sril.SrilError, match="resumes exactly: the weights differ"):
-        sril.check(Forgetful)
+class Hoarder(Incremental):
+    """Keeps something of every image, in a buffer of its own."""
+
+    def __init__(self, settings, backbone):
+        super().__init__(settings, backbone)
+        self.register_buffer("hoard", torch.zeros(0))
+
+    def kept(self, pixels):
+        return pixels
+
+    def update_memory(self, task):
+        self.hoard = torch.cat([self.hoard, self.kept(torch.tensor(task.images.read()).float())])
+
+
+class FlatHoarder(Hoarder):
+    def kept(self, pixels):
+        return pixels.movedim(3, 1).flatten(1) / 255
+
+
+class ColourHoarder(Hoarder):
+    def kept(self, pixels):
+        return pixels.mean((1, 2))
+
+
+def distilling_by(loss):
+    class Matching(Increment):
+        def terms(self, seen, losses):
+            self.weigh(matching=1)
+            return {"matching": loss(seen.student.logits, seen.teacher.logits, self.is_old)}
+
+    class Distilling(Incremental):
+        def increment(self, task, teacher):
+            return Matching(self.network, teacher, task)
+
+    return Distilling
+
+
+@pytest.mark.parametrize(
+    ("method", "check", "message"),
+    [
+        (Forgetful, checks.resumes_exactly, "the weights differ"),
+        (Hoarder, checks.keeps_its_memory_within_bounds, "stores 14 images.* allow 9"),
+        (FlatHoarder, checks.keeps_its_memory_within_bounds, "images that it does not count"),
+        (ColourHoarder, checks.keeps_its_memory_within_bounds, "grows with each image"),
+        (Hoarder, checks.undoes_and_forgets, "keeps a forgotten class's images"),
+        (FlatHoarder, checks.undoes_and_forgets, "keeps a forgotten class's images"),
+        (
+            distilling_by(lambda own, other, _: F.mse_loss(own, other)),
+            checks.keeps_padding_out_of_its_loss,
+            "logit_mse",
+        ),
+        (
+            distilling_by(lambda own, other, old: 1e4 * F.mse_loss(own * old, other * old)),
+            checks.keeps_padding_out_of_its_loss,
+            "logit_mse",
+        ),
+    ],
+)
+def test_the_check_catches_a_faulty_method(method, check, message, monkeypatch):
+    monkeypatch.setattr("sril.conformance.CHECKS", [check])
+    with pytest.raises(sril.SrilError, match=message):
+        sril.check(method)
+
+
+def test_logit_mse_is_over_the_chosen_classes(monkeypatch):
+    own, other = torch.tensor([[[1.0, 2, 5, -1e4]], [[0.0, 5, -1e4, -1e4]]])
+    assert logit_mse(own, other, torch.arange(4) < 2) == 5
+    monkeypatch.setattr("sril.conformance.CHECKS", [checks.keeps_padding_out_of_its_loss])
+    assert sril.check(distilling_by(logit_mse)) == ["keeps padding out of its loss"]
+
+
+@pytest.mark.parametrize(
+    ("method", "said"), [(Hoarder, "holds 8 photos"), (FlatHoarder, "cannot be known")]
+)
+def test_info_does_not_deny_what_a_methods_own_buffer_may_hold(method, said, command):
+    learner = quick_learner(register(method))
+    learner.learn(*labelled({"a": 4, "b": 4}))
+    learner.save("model")
+    assert said in command("info", "model")[1]
+
+
+def test_a_plug_in_of_your_own_adds_a_term():
+    class Shrinking(Addition):
+        def terms(self, objective, seen):
+            return {"length": seen.student.embedding.norm(dim=1).mean()}
+
+    class Short(Plugin):
+        def add_to_objective(self, task, objective):
+            objective.additions.append(Shrinking())
+            objective.weigh(length=2)
+
+    class Plain(Imprinting):
+        pass
+
+    learner = quick_learner(f"{register(Plain)}+{register(Short)}", epochs=1)
+    for names in ("ab", "c"):
+        learner.learn(*labelled(dict.fromkeys(names, 4)))
+    main, balancing = learner.info()["history"][1]["stages"]
+    means = main["means"]
+    assert means["loss"] == pytest.approx(means["classification"] + 2 * means["length"])
+    assert balancing["name"] == "balancing"
+
+
+def test_the_examples_in_the_reference_run_and_it_names_all_of_extend():
+    reference = (EXAMPLE.parents[1] / "docs/extend.md").read_text()
+    assert [name for name in sril.extend.__all__ if name not in reference] == []
+    method, plugin = re.findall(r"```python\n(.*?)```", reference, re.DOTALL)
+    Path("realigned.py").write_text(method)
+    Path("short.py").write_text(plugin)
+    learner = quick_learner(registry.choose_method("realigned.py+short.py"), epochs=1)
+    for names in ("ab", "c"):
+        learner.learn(*labelled(dict.fromkeys(names, 4)))
+    main, align = learner.info()["history"][1]["stages"]
+    assert main["means"]["length"] > 0 and (align["name"], align["steps"]) == ("align", 5)
+
+
+def test_a_plug_in_written_as_a_mixin_is_refused():
+    with pytest.raises(sril.SrilError, match="Plugin alone"):
+        type("Mixin", (Plugin, Incremental), {})
+    register(type("Mixin", (Plugin,), {"increment": lambda *_: None}))
+    with pytest.raises(sril.SrilError, match="increment would never run"):
+        sril.Learner("podnet+mixin", "resnet8")
 
 
 @pytest.mark.parametrize(

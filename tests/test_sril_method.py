@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 from pytest import approx
-from support import labelled, quick_learner, same_tensors, tensors
+from support import labelled, pictures, quick_learner, same_tensors, tensors
+from torch.nn import functional as F
 
 from sril.data.images import ImageSet
 from sril.methods.rehearsal.sril import SrilSettings, agreement_masks, distillation_loss
@@ -18,6 +19,7 @@ from sril.networks.heads import (
     printed_lsc_losses,
     released_lsc_losses,
 )
+from sril.parts.imprinting import imprint, k_means_centres
 from sril.parts.increment import adaptive_factor
 from sril.parts.losses import channel_distances
 from sril.parts.memory import herding_order
@@ -186,3 +188,31 @@ def test_each_row_of_the_ablation_trains_differently():
         for kind, on in rows
     }
     assert len(sums) == len(rows)
+
+
+def test_k_means_imprints_a_proxy_on_each_cluster_at_the_old_length():
+    network = quick_learner("sril", proxies=2)._model.method.network
+    network.head.grow(2)
+    network.head.weight.data[0] = 3 * torch.eye(2, 64)
+    # Lengths do not count: the two clusters are directions.
+    embeddings = F.pad(torch.tensor([[4.0, 3], [40, -30], [-6, 8], [-3, 4]]), (0, 62))
+    task = Task(ImageSet.of(np.zeros((4, 1, 1, 3)), np.ones(4)), 1, 2, 1, 0, None)
+    task.embed = lambda *_: embeddings
+    imprint(network, task, k_means_centres)
+    proxies = sorted(network.head.weight[1, :, :2].tolist())
+    assert proxies == [approx([-1.8, 2.4], abs=1e-5), approx([2.4, 0], abs=1e-5)]
+    assert torch.equal(network.head.weight[0], 3 * torch.eye(2, 64))
+    repeated = k_means_centres(torch.tensor([[0.0, 2], [0, 5]]), torch.Size([3, 2]))
+    assert repeated.flatten().tolist() == approx([0, 1] * 3)
+
+
+def test_nme_is_the_cosine_to_the_mean_direction_of_exemplars_and_their_mirrors():
+    method = quick_learner("sril", classifier="nme")._model.method
+    method.memory.store(ImageSet.of(pictures("a", 3), np.array([0, 0, 1])))
+    plain, mirrored = [[9.0, 0], [0, 2], [-3, 4]], [[1.0, 0], [5, 0], [-3, -4]]
+    views = iter(F.pad(torch.tensor([plain, mirrored]), (0, 62)))
+    task = Task(method.memory.images, 0, 2, 0, 0, None)
+    task.embed = lambda *_: next(views)
+    method.fit_to_exemplars(task)
+    logits = method.classifiers()["nme"].logits(7 * torch.eye(2, 64))
+    assert logits.flatten().tolist() == approx([3 / 10**0.5, -1, 1 / 10**0.5, 0], abs=1e-5)

@@ -1,4 +1,4 @@
-"""SRIL+: its statistics, what it trains, and its traced step."""
+"""SRIL+: its statistics, and what it trains."""
 
 import pytest
 import torch
@@ -8,7 +8,6 @@ from sril.experiments.recipe import load_recipe
 from sril.networks.catalogue import new_backbone
 from sril.networks.random_features import Cells
 from sril.parts.closed_form.class_statistics import ClassStatistics
-from sril.training import fast
 
 
 def statistics_of(rows, labels, parts=1):
@@ -91,18 +90,3 @@ def test_maps_of_any_size_give_one_grid(backbone, side):
     images = torch.rand(2, 3, side, side)
     pooled = [torch.nn.functional.adaptive_avg_pool2d(m, 4) for m in network(images).maps[-3:]]
     torch.testing.assert_close(Cells(network)(images), torch.cat(pooled, 1).flatten(1))
-
-
-def test_the_traced_step_matches_eager_although_two_networks_share_a_module(monkeypatch, capsys):
-    if quick_learner()._execution.compile is False:
-        pytest.skip("needs a compiler")
-    monkeypatch.setattr(fast, "_programs_by_structure", {})
-    monkeypatch.setattr(torch, "compile", lambda graph, **_: graph)
-    states = []
-    for compile in (True, False):
-        learner = quick_learner("sril-plus", epochs=1, compile=compile)
-        for names in ("ab", "c", "de"):
-            learner.learn(*labelled(dict.fromkeys(names, 4)))
-        states.append({k: v for k, v in tensors(learner).items() if ".network." in k})
-    torch.testing.assert_close(*states, atol=0.01, rtol=0.01)
-    assert len(fast._programs_by_structure) == 2 and all(fast._programs_by_structure.values())

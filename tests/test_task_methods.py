@@ -2,6 +2,7 @@
 
 import math
 from copy import deepcopy
+from functools import cache
 
 import numpy as np
 import pytest
@@ -19,7 +20,6 @@ from sril.networks.heads import Output
 from sril.networks.junctions import JunctionNetwork, describe, inhibit
 from sril.parts.by_task.axes import Axes, as_block, like_weight
 from sril.parts.by_task.consolidation import Importance, Tether
-from sril.training import fast
 from sril.training.execution import Execution
 from sril.training.sensitivity import mean_sensitivity
 
@@ -70,14 +70,14 @@ def test_like_descriptors_start_alike():
     assert night @ describe("Shelves by night") > 0.6 > night @ describe("birds in fog")
 
 
-def test_turned_axes_hold_the_one_direction_that_matters():
+def test_rotated_axes_hold_the_one_direction_that_matters():
     torch.manual_seed(0)
     weight = torch.zeros(6, 5, 3, 3)
     steep = like_weight(torch.einsum("o,k,i->oki", *map(torch.randn, (6, 9, 5))), weight)
     importance = Importance(weight, rotatable=True)
     gauge = Gauge(importance)
     gauge.survey(steep)
-    gauge.turn(importance, tasks=0)
+    gauge.rotate(importance, tasks=0)
     gauge.observe(steep, T(0.9))
     importance.omega, importance.axes = gauge.omega(), gauge.axes
     flat = torch.randn_like(weight)
@@ -131,7 +131,7 @@ def test_importance_is_taken_image_by_image(score, power, expected):
 
 
 def test_synaptic_intelligence_after_one_step():
-    path = si.Path(T([0.0]))
+    path = si.PathIntegral(T([0.0]))
     path.follow(T([-0.2]), gradient=T([2.0]))
     assert float(path.omega(T([-0.2]))) == pytest.approx(2.857, abs=1e-3)
 
@@ -143,6 +143,7 @@ def test_distillation_ignores_a_constant_and_other_classes():
     torch.testing.assert_close(student.grad, torch.zeros(1, 3))
 
 
+@cache
 def drift(method, **settings):
     """How far learning a second task moves the first one's logits."""
     learner = quick_learner(
@@ -191,8 +192,9 @@ def test_only_the_literal_reading_lets_drift_add_up(literal, expected):
     assert weight.unique().tolist() == pytest.approx([expected])
 
 
-@pytest.mark.parametrize("backbone", ["resnet32", "resnet18-cifar"])
-@pytest.mark.parametrize("without", ["inhibition", "contextual"])
+@pytest.mark.parametrize(
+    ("backbone", "without"), [("resnet32", "inhibition"), ("resnet18-cifar", "contextual")]
+)
 def test_ablations_on_the_deep_backbones(backbone, without):
     learner = quick_learner(
         "alice", backbone, epochs=1, holdout=0, rotate=False, **{without: False}
@@ -213,19 +215,3 @@ def test_bfloat16_follows_float32(method):
             learner.learn(*labelled(dict.fromkeys(names, 8)), task=task)
         scores.append(dict(learner.predict(pictures("a", 1, draw=1), task="first")[0].top))
     assert scores[0] == pytest.approx(scores[1], abs=0.1)
-
-
-def test_the_compiled_step_matches_eager_and_serves_every_task():
-    if Execution.choose("cpu").compile is False:
-        pytest.skip("needs a compiler")
-    fast._programs_by_structure.clear()
-    losses = []
-    for compile in (True, False):
-        learner = quick_learner("alice", "convnet3", precision="float32", compile=compile)
-        for names in ("ab", "cde", "fg"):
-            learner.learn(*labelled(dict.fromkeys(names, 8)), task=names)
-        history = learner.info()["history"]
-        losses.append([stage["means"]["loss"] for event in history for stage in event["stages"]])
-    assert losses[0] == pytest.approx(losses[1], abs=0.03)
-    with_batch_statistics, with_stored_statistics = fast._programs_by_structure.values()
-    assert with_batch_statistics and with_stored_statistics

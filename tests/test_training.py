@@ -122,25 +122,52 @@ def test_cutout_blacks_out_a_square_that_the_border_clips():
     assert (images[:, 0] == 0).sum((1, 2)).tolist() == [16 * 16, 8 * 8]
 
 
-def three_tasks(**path):
-    learner = quick_learner("sril", epochs=1, lambda_th=0, holdout=0, distillation="gfd", **path)
-    for names in ("ab", "c", "de"):
-        learner.learn(*labelled(dict.fromkeys(names, 8)))
-    stages = [event["stages"][0]["means"] for event in learner.info()["history"]]
-    return {k: v for k, v in tensors(learner).items() if ".network." in k}, stages
+def two_tasks(**later):
+    """SRIL's weights and signals. `later` says how the second task runs."""
+    learner = quick_learner("sril", "convnet3", epochs=1, lambda_th=0, holdout=0, compile=False)
+    learner.learn(*labelled({"a": 8, "b": 8}))
+    learner._execution = Execution.choose(**{"device": "cpu", "precision": "float32", **later})
+    learner.learn(*labelled({"c": 8}))
+    weights = {name: tensor for name, tensor in tensors(learner).items() if ".network." in name}
+    return weights, learner.info()["history"][1]["stages"][0]["means"]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-def test_the_compiled_step_matches_eager_and_serves_every_later_task(device):
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_cuda])]
+)
+def test_the_step_compiled_by_inductor_matches_eager(device, monkeypatch):
     if Execution.choose(device).compile is False:
         pytest.skip("needs a compiler")
-    fast._programs_by_structure.clear()
-    weights, signals = three_tasks(precision="float32", compile=True, device=device)
-    expected_weights, expected_signals = three_tasks(precision="float32", compile=False)
+    monkeypatch.setattr(fast, "_programs_by_structure", {})
+    weights, signals = two_tasks(compile=True, device=device)
+    expected_weights, expected_signals = two_tasks(compile=False)
     torch.testing.assert_close(weights, expected_weights, atol=0.02, rtol=0.02)
-    assert signals == [pytest.approx(task, abs=0.02) for task in expected_signals]
-    first_task, every_later_task = fast._programs_by_structure.values()
-    assert first_task and every_later_task
+    assert signals == pytest.approx(expected_signals, abs=0.02)
+    assert [program is not None for program in fast._programs_by_structure.values()] == [True]
+
+
+# SRIL's two programs are for the first task and for later ones. sril-plus's networks share a
+# module. ALICE's are with batch statistics and with stored ones.
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    # SRIL's unsquared distance would magnify rounding from task to task.
+    [("sril", {"distance": "literal", "lambda_gfd": 0.002}), ("sril-plus", {}), ("alice", {})],
+)
+def test_two_traced_steps_serve_every_task_and_match_eager(method, settings, monkeypatch):
+    monkeypatch.setattr(fast, "_programs_by_structure", {})
+    monkeypatch.setattr(execution, "_has_compiler", lambda _: True)
+    monkeypatch.setattr(torch, "compile", lambda graph, **_: graph)
+    states = []
+    for compile in (True, False):
+        learner = quick_learner(
+            method, "convnet3", epochs=1, holdout=0, compile=compile, **settings
+        )
+        for names in ("ab", "c", "de"):
+            task = {"task": names} if learner._model.method.needs_identity else {}
+            learner.learn(*labelled(dict.fromkeys(names, 8)), **task)
+        states.append({k: v for k, v in tensors(learner).items() if ".network." in k})
+    torch.testing.assert_close(*states, atol=0.01, rtol=0.01)
+    assert [program is not None for program in fast._programs_by_structure.values()] == [True] * 2
 
 
 def test_a_step_that_does_not_compile_runs_eagerly(monkeypatch, capsys):
@@ -154,11 +181,8 @@ def test_a_step_that_does_not_compile_runs_eagerly(monkeypatch, capsys):
 
 
 def test_bfloat16_follows_float32():
-    _, signals = three_tasks(precision="bfloat16")
-    _, expected = three_tasks(precision="float32")
-    assert [task["loss"] for task in signals] == pytest.approx(
-        [t["loss"] for t in expected], rel=0.1
-    )
+    low, full = (two_tasks(precision=each, compile=False)[1] for each in ("bfloat16", "float32"))
+    assert low["loss"] == pytest.approx(full["loss"], rel=0.1) and low != full
 
 
 def test_short_jobs_and_machines_without_a_compiler_run_eagerly(monkeypatch):

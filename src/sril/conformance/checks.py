@@ -1,6 +1,7 @@
 """The checks. Most stand for a fault that users of continual-learning libraries have reported."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
@@ -11,8 +12,8 @@ from torch import Tensor, nn
 
 from sril.conformance.subject import Subject, labelled, pictures, reopened, same_tensors, tensors
 from sril.data.images import ImageSet
-from sril.errors import SrilError
 from sril.learner.learner import Learner
+from sril.networks.heads import ABSENT, Head
 from sril.training.loop import Trainer
 from sril.training.stage import Stage
 
@@ -24,6 +25,7 @@ _LONG_ENOUGH: dict[str, Any] = {
     "cutout": 0.0,
 }
 _LARGEST_BATCH = 512
+_MANY_CLASSES = 200
 CHECKS: list[Callable[[Subject], None]] = []
 
 
@@ -98,22 +100,62 @@ def takes_tiny_and_identical_classes(subject: Subject) -> None:
     _require_finite(learner)
 
 
+def _size(learner: Learner) -> int:
+    """The bytes of all that its method keeps."""
+    return sum(t.nbytes for name, t in tensors(learner).items() if name.startswith("method."))
+
+
+def _copies_held(learner: Learner, images: np.ndarray) -> int:
+    """How many of `images` lie in its tensors, in either order of axes and at either scale."""
+    held = [t.float() for t in tensors(learner).values() if t.numel() >= images[0].size]
+    levels = [(t * scale).round().byte().numpy().tobytes() for t in held for scale in (1, 255)]
+    return sum(
+        any(form.tobytes() in each for form in (image, image.transpose(2, 0, 1)) for each in levels)
+        for image in images
+    )
+
+
 @_check
 def keeps_its_memory_within_bounds(subject: Subject) -> None:
-    if not subject.has("memory_total"):
-        subject.skipped = "it has no quota"
-        return
-    learner = subject.learner(memory=20, batch_size=32)
-    learner.learn(*labelled({"a": 1, "b": 3, "c": 30}))
-    state = tensors(learner)
-    keys = torch.cat([state["method.memory.keys"], state["method.held_out.keys"]])
-    _require(len(keys.unique(dim=0)) == len(keys) == 24, "it does not keep 1, 3 and 20 images")
-    try:
-        subject.learner(memory_total=4).learn(*labelled(dict.fromkeys("abcdef", 1)))
-    except SrilError as error:
-        _require("minimum is 6" in str(error), str(error))
-    else:
-        _require(False, "it takes 6 classes into a total memory of 4")
+    counted, sizes = [], []
+    for large in (10, 16):
+        learner = subject.learner(memory=3, batch_size=32)
+        images, names = labelled({"a": 1, "b": 3, "c": large})
+        learner.learn(images, names)
+        method = learner._model.method
+        stored, allowed = method.stored_images, method.settings.most_stored_images(3)
+        _require(stored <= allowed, f"it stores {stored} images, and its settings allow {allowed}")
+        _require(_copies_held(learner, images) <= stored, "it holds images that it does not count")
+        counted.append((stored, method.stored_embeddings))
+        sizes.append(_size(learner))
+    explained = counted[0] != counted[1] or sizes[0] == sizes[1]
+    _require(explained, "it grows with each image taught; keep that in a Part that counts it")
+
+
+@_check
+def keeps_padding_out_of_its_loss(subject: Subject) -> None:
+    """A head's logits have more columns than there are classes, which must change nothing."""
+
+    def lower_padding(layer: nn.Module, inputs: Any, logits: Any) -> Any:
+        return logits.masked_fill(~layer.active, 2 * ABSENT) if isinstance(layer, Head) else logits
+
+    losses = []
+    for padded_otherwise in (False, True):
+        learner = subject.learner()
+        with ExitStack() as changed:
+            if padded_otherwise:
+                changed.enter_context(nn.modules.module.register_module_forward_hook(lower_padding))
+                for head in learner._model.modules():
+                    if isinstance(head, Head):
+                        head.reserve(_MANY_CLASSES)
+            for names in ("ab", "c"):
+                learner.learn(*labelled(dict.fromkeys(names, 2)))
+        losses.append([stage["means"]["loss"] for stage in learner.info()["history"][1]["stages"]])
+    _require(
+        np.allclose(losses[0], losses[1], rtol=1e-2, atol=1e-3),
+        f"its loss counts logits that are no class, which hold {ABSENT:g}; "
+        "choose the columns, as `logit_mse(student, teacher, self.is_old)` does",
+    )
 
 
 @_check
@@ -193,7 +235,7 @@ def reads_in_bounded_batches_and_never_old_images(subject: Subject) -> None:
 
 
 @_check
-def undoes_forgets_and_exports(subject: Subject) -> None:
+def undoes_and_forgets(subject: Subject) -> None:
     learner = subject.learner()
     learner.learn(*labelled({"a": 4, "b": 4}))
     before = tensors(learner)
@@ -203,13 +245,26 @@ def undoes_forgets_and_exports(subject: Subject) -> None:
     learner.learn(*labelled({"c": 4}))
     learner.forget("a")
     learner.save(subject.scratch / "model")
-    learner, probes = reopened(subject.scratch / "model"), pictures("c", 3, draw=1)
-    scores: Any = [[dict(each.top)[name] for name in "bc"] for each in learner.predict(probes)]
+    learner = reopened(subject.scratch / "model")
+    _require(learner.classes == ["b", "c"], f"its classes are {learner.classes}")
+    gone = learner.info()["stored_images"] <= 8 and not _copies_held(learner, pictures("a", 4))
+    _require(gone, "it keeps a forgotten class's images; hold them in a Memory, or a Part")
+    learner.learn(*labelled({"d": 4}))
+    _require_finite(learner)
+
+
+@_check
+def exports(subject: Subject) -> None:
     if not find_spec("onnxruntime"):
-        subject.skipped = "export needs the onnx extra"
+        subject.skipped = "it needs the onnx extra"
         return
     import onnxruntime
 
+    learner, probes = subject.learner(), pictures("c", 3, draw=1)
+    for names in ("ab", "c"):
+        learner.learn(*labelled(dict.fromkeys(names, 4)))
+    learner.forget("a")
+    scores: Any = [[dict(each.top)[name] for name in "bc"] for each in learner.predict(probes)]
     learner.export(file := subject.scratch / "model.onnx")
     exported = onnxruntime.InferenceSession(str(file)).run(None, {"pixels": probes})[0]
     _require(np.allclose(exported, scores, atol=2e-3), "the ONNX file predicts otherwise")

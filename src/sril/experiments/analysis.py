@@ -27,7 +27,7 @@ _DIMENSIONS_KEPT = 16
 
 
 def linear_cka(first: Tensor, second: Tensor) -> float:
-    """Between two (sample, feature) matrices (Kornblith et al., 2019)."""
+    """The similarity of two (sample, feature) matrices (Kornblith et al., 2019)."""
     centred = (each.double() - each.mean(0) for each in (first, second))
     one, other = (unit((each @ each.T).flatten()) for each in centred)
     return float(one @ other)
@@ -97,7 +97,7 @@ class Drift:
         return found
 
     def _maps(self, backbone: Backbone) -> list[Tensor]:
-        """Each as (sample, position, channel)."""
+        """The probes' maps, each as (sample, position, channel)."""
         shapes = [
             each[0].shape
             for each in _Maps(self._first).grids(torch.zeros(1, 3, *[self._probes.side] * 2))

@@ -225,6 +225,7 @@ class Learner:
             ],
             "stored_images": method.stored_images,
             "stored_embeddings": method.stored_embeddings,
+            "uncounted_buffers": list(method.uncounted_buffers()),
             "trained_weights": method.trains_weights,
             "calibration": record.calibration.model_dump(),
             "undo_steps": len(self._earlier),

@@ -34,13 +34,17 @@ class MethodSettings(PartSettings):
         """The most images to embed at once. None leaves it to the device."""
         return None
 
+    def most_stored_images(self, classes: int) -> int:
+        """The most images that a model of this many classes may hold."""
+        return 0
+
     def planned_steps(self, new_images: int, old_images: int, old_classes: int) -> int:
         """About how many steps a task spends on training the backbone."""
         return 0
 
 
 class TrainedSettings(HoldOutSettings, TrainingSettings, MethodSettings):
-    """Those of any method that trains a network."""
+    """The settings of any method that trains a network."""
 
     backbone: str = "resnet18.a1_in1k"
 
@@ -86,7 +90,7 @@ class Method(nn.Module):
         raise NotImplementedError
 
     def classifiers(self) -> dict[str, Classifier]:
-        """By name. The first is the one that predicts."""
+        """Its classifiers by name. The first is the one that predicts."""
         raise NotImplementedError
 
     def for_task(self, index: int | None) -> tuple[nn.Module, dict[str, Classifier]]:
@@ -118,29 +122,28 @@ class Method(nn.Module):
 
     @property
     def stored_images(self) -> int:
-        """Those that its parts hold, and any rows of `unexplained_tensors` shaped like images."""
-        loose = (t for t in self.unexplained_tensors().values() if _looks_like_images(t))
+        """The images that its parts count, and the rows of any other buffer shaped like images."""
+        loose = (t for t in self.uncounted_buffers().values() if _looks_like_images(t))
         return sum(part.stored_images for part in self.parts()) + sum(map(len, loose))
 
     @property
     def stored_embeddings(self) -> int:
         return sum(part.stored_embeddings for part in self.parts())
 
-    def unexplained_tensors(self) -> dict[str, Tensor]:
-        """Buffers that a user's own code keeps without counting them. They could hold anything."""
-        return {name: tensor for name, tensor in _unexplained(self, "") if tensor.numel() > 1}
+    def uncounted_buffers(self) -> dict[str, Tensor]:
+        """What a user's own code keeps outside a `Part` that counts it. It could be anything."""
+        return {name: tensor for name, tensor in _uncounted(self, "") if tensor.numel() > 1}
 
 
-def _unexplained(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
-    counts_itself = (
-        isinstance(module, Part) and type(module).stored_images is not Part.stored_images
-    )
+def _uncounted(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
+    kind = type(module)
+    counts_itself = issubclass(kind, Part) and kind.stored_images is not Part.stored_images
     if counts_itself or isinstance(module, Backbone):
         return
-    if not type(module).__module__.startswith("sril."):
+    if not kind.__module__.startswith(("sril.", "torch.nn.modules.batchnorm")):
         yield from module.named_buffers(prefix, recurse=False)
     for name, child in module.named_children():
-        yield from _unexplained(child, f"{prefix}.{name}" if prefix else name)
+        yield from _uncounted(child, f"{prefix}.{name}" if prefix else name)
 
 
 def _looks_like_images(tensor: Tensor) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import create_model
 
+from sril.errors import SrilError
 from sril.methods.base import Method, MethodSettings
 from sril.methods.plugin import Offer, Plugin, PluginSettings
 from sril.networks.backbone import Backbone
@@ -51,6 +52,12 @@ class MethodKind:
         return bool(offers) and plugin.needs in offers and not self.has(plugin)
 
     def joined(self, plugin: type[Plugin]) -> "MethodKind":
+        for name in vars(plugin):
+            if callable(getattr(self.host, name, None)) and not hasattr(Plugin, name):
+                raise SrilError(
+                    f"{plugin.__name__}.{name} would never run, since a plug-in does not override "
+                    "its host's methods; the changelog shows how to upgrade it"
+                )
         bases: Any = self.Settings, plugin.Options
         settings = self.Settings
         if not issubclass(*bases):

@@ -138,7 +138,7 @@ def others() -> dict[str, Any]:
 
 
 def setting_names() -> set[str]:
-    """Those of every method and plug-in that is loaded."""
+    """The names of the settings of every method and plug-in that is loaded."""
     kinds: list[Any] = [*METHODS.values(), *PLUGINS.values(), *_registered.values()]
     return {key for kind in kinds for key in settings_of(kind).model_fields}
 
@@ -155,7 +155,7 @@ def source_mark(name: str) -> str:
 
 
 def as_choice(name: str) -> str:
-    """What gives this method in another process, which has run no files."""
+    """`name` with users' methods as their files, so that another process can load them."""
     files = {part: outside.file_of(kind) for part, kind in _registered.items()}
     return "+".join(files.get(part) or part for part in name.split("+"))
 

@@ -47,6 +47,7 @@ def expanded(network: Network, classes: int) -> Network:
     members, old = [*map(snapshot, members_of(network.backbone))], network.head
     backbone = Concatenated([*members, snapshot(members[-1])])
     head, known = LinearHead(backbone.width), old.classes
+    head.reserve(len(old.active))
     head.grow(classes)
     head.weight[:known, : network.backbone.width] = old.get_parameter("weight")[:known]
     head.bias[:known] = old.get_parameter("bias")[:known]

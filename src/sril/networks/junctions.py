@@ -43,7 +43,7 @@ class _Gate(nn.Module):
 
 
 class _SemanticProjection(nn.Module):
-    """W_s. Each output reads one mix of channels at every quadrant, for a quarter of the size."""
+    """W_s, in factors: channels are mixed, then quadrants. That takes a quarter of the weights."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()

@@ -96,7 +96,7 @@ class Increment(Objective):
         return group_weights(is_new), group_weights(1 - is_new)
 
     def outputs(self, batch: Batch) -> tuple[Output, Output]:
-        """The student's and the teacher's."""
+        """The student's output and the teacher's."""
         with torch.no_grad():
             teacher = self.teacher(batch.images)
         self.before_forward(batch, teacher)

@@ -37,6 +37,9 @@ class MemorySettings(PartSettings):
         """Stored images a class, held-out ones included."""
         return self.memory if self.memory_total is None else self.memory_total // classes
 
+    def most_stored_images(self, classes: int) -> int:
+        return classes * self.quota(classes)
+
     def require_room_for(self, classes: int) -> None:
         super().require_room_for(classes)
         if self.memory_total is not None and self.memory_total < classes:

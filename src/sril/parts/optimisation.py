@@ -56,7 +56,7 @@ class TrainingSettings(PartSettings):
         return super().unused() | dict.fromkeys(stepped, f"decay = {self.decay!r}")
 
     def schedule(self, first_task: bool) -> Schedule:
-        """That of a task's main stage."""
+        """The schedule of a task's main stage."""
         return Schedule(
             (self.first_epochs if first_task else None) or self.epochs,
             self.batch_size,

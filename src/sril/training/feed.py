@@ -47,7 +47,7 @@ class Feed:
             self._resident = torch.from_numpy(stage.images.read()).to(device)
 
     def batches(self, start: int) -> Iterator[Inputs]:
-        """Those of the steps from number `start` on, counted from 0."""
+        """The inputs of the steps from number `start` on, counted from 0."""
         per_epoch = self._stage.steps_per_epoch
         for epoch in range(start // per_epoch, (len(self._rates) - 1) // per_epoch + 1):
             steps = range(max(start, epoch * per_epoch), (epoch + 1) * per_epoch)

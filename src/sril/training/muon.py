@@ -27,7 +27,7 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     return matrices
 
 
-def turn(filters: Iterable[tuple[Tensor, Tensor, Tensor]]) -> None:
+def update(filters: Iterable[tuple[Tensor, Tensor, Tensor]]) -> None:
     """Move each (weight, direction, share) by that share of its length, which stays the same.
 
     Batch norm makes the length irrelevant, so holding it takes the place of weight decay.

@@ -38,7 +38,7 @@ class Optimiser:
     groups: tuple[ParameterGroup, ...] = ()
     """A parameter belongs to the first group that matches it."""
     muon: float = 0.0
-    """If set, convolutions instead move by this times their rate, as a share of their length."""
+    """If set, Muon trains convolutions: a step is this times the rate times the weight's norm."""
 
     def rate_and_decay(self, name: str) -> tuple[float, float]:
         """The factor on the learning rate, and the weight decay, of the parameter `name`."""

@@ -48,7 +48,7 @@ def own() -> int:
 
 
 def mean(value: Tensor) -> Tensor:
-    """Over the ranks, without a gradient. A compiled step may call this."""
+    """The mean over the ranks, without a gradient. A compiled step may call this."""
     if not _joined:
         return value
     # Unlike distributed.all_reduce, this form can be traced.

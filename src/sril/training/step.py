@@ -103,7 +103,7 @@ class Step(nn.Module):
                     for at in places
                 ]
                 descend(moved, self._directions(places, own, offsets, decay), rate)
-        muon.turn(filters)
+        muon.update(filters)
 
     def _directions(
         self, places: list[int], gradients: list[Tensor], offsets: list[Tensor], decay: float

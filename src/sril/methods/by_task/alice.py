@@ -13,7 +13,7 @@ from sril.methods.by_task.base import TaskMethod, TaskSettings
 from sril.methods.by_task.tethered import Tethered
 from sril.networks.backbone import Backbone
 from sril.parts.base import Search
-from sril.parts.by_task.axes import Axes, Matrices, as_block, fibres
+from sril.parts.by_task.axes import Axes, Matrices, as_block, unfolded
 from sril.parts.by_task.consolidation import Importance
 from sril.training.objective import Signals
 from sril.training.task import Task
@@ -44,19 +44,23 @@ class Gauge(nn.Module):
         self.scatter = Matrices({d: torch.zeros_like(m) for d, m in self.axes.items()})
 
     def observe(self, gradient: Tensor, beta: Tensor) -> None:
+        """Update the running mean of the gradient's size along each axis."""
         self.running.lerp_(self.axes.coordinates(as_block(gradient)).abs(), 1 - beta)
 
     def survey(self, gradient: Tensor) -> None:
+        """Add the gradient to the scatter from which `rotate` takes its axes."""
         for dimension, total in self.scatter.items():
-            rows = fibres(as_block(gradient), dimension)
+            rows = unfolded(as_block(gradient), dimension)
             total.add_(rows @ rows.T)
 
-    def turn(self, importance: Importance, tasks: int) -> None:
-        axes = self.axes.turned(importance.omega, tasks, self.scatter)
+    def rotate(self, importance: Importance, tasks: int) -> None:
+        """Change to the principal axes of this task's gradients and the earlier `tasks`'."""
+        axes = self.axes.rotated(importance.omega, tasks, self.scatter)
         self.running = self.axes.carry(self.running.square(), axes).sqrt().contiguous()
         self.axes = axes
 
     def omega(self) -> Tensor:
+        """This task's importance: `I` over its mean, squared."""
         return (self.running / self.running.mean().clamp(min=1e-30)).square()
 
 
@@ -71,7 +75,7 @@ class GradientModulated(Tethered):
         self.gauges = nn.ModuleList(map(Gauge, method.importances))
 
     def before_update(self, signals: Signals) -> None:
-        if self.literal:  # The change is this one update's.
+        if self.literal:  # Penalise each update alone, not the drift since the task began.
             for _, weight, tether in self.each(self.tethers):
                 tether.anchor.copy_(weight)
 
@@ -101,7 +105,7 @@ class Alice(TaskMethod):
         self.network.eval()
         self.train_part(task, "survey", objective, (1 - settling, 1 - settling / 2))
         for gauge, importance in pairs:
-            gauge.turn(importance, int(self.consolidated))
+            gauge.rotate(importance, int(self.consolidated))
         self.train_part(task, "settling", objective, (1 - settling / 2, 1))
         for gauge, importance in pairs:
             importance.omega = importance.axes.carry(importance.omega, gauge.axes)

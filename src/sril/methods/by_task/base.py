@@ -107,11 +107,14 @@ class TaskMethod(Method):
         raise NotImplementedError
 
     def may_retrain(self, index: int, arrived: Tensor) -> bool:
-        """Training on fewer photos of a class than it has had would undo what those taught."""
+        """Whether `arrived`, the photos of each class, is enough to train task `index`'s layers.
+
+        Training on fewer photos of a class than it has had would undo what those taught.
+        """
         return bool((arrived >= self.class_counts)[self.task_of_class == index].all())
 
     def shared_weights(self) -> dict[str, nn.Parameter]:
-        """By their names in an objective."""
+        """The weights that all tasks use, by their names in an objective."""
         own = set(self.layers.names)
         return {
             f"network.{name}": weight
@@ -140,6 +143,7 @@ class TaskMethod(Method):
         part: Span,
         images: ImageSet | None = None,
     ) -> None:
+        """Train one stage, over the span `part` of the task's learning-rate schedule."""
         images = task.images if images is None else images
         schedule = self.settings.schedule_for(len(images), not task.number, part)
         task.train(self.settings.stage(name, objective, images, schedule))

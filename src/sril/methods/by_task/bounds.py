@@ -4,7 +4,7 @@ from torch import Tensor
 
 from sril.methods.by_task.base import TaskMethod, TaskSettings
 from sril.networks.backbone import Backbone
-from sril.parts.memory import Memory
+from sril.parts.memory import UNLIMITED, Memory
 from sril.parts.validation import Validation
 from sril.training.objective import paused
 from sril.training.task import Task
@@ -29,6 +29,9 @@ class FrozenAfterFirst(TaskMethod):
 
 
 class TaskJointSettings(TaskSettings):
+    def most_stored_images(self, classes: int) -> int:
+        return UNLIMITED
+
     def planned_steps(self, new_images: int, old_images: int, old_classes: int) -> int:
         return super().planned_steps(new_images + old_images, 0, old_classes)
 

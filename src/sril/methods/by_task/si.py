@@ -19,7 +19,7 @@ class SiSettings(TaskSettings):
     tuned = ("lambda_si",)
 
 
-class Path(nn.Module):
+class PathIntegral(nn.Module):
     """How much each entry of a weight has lowered the loss on its way."""
 
     start: Tensor
@@ -43,7 +43,7 @@ class Path(nn.Module):
 class AlongPaths(Tethered):
     def __init__(self, method: "Si", index: int) -> None:
         super().__init__(method, index, method.settings.lambda_si)
-        self.paths = nn.ModuleList(map(Path, method.shared_weights().values()))
+        self.paths = nn.ModuleList(map(PathIntegral, method.shared_weights().values()))
 
     def before_update(self, signals: Signals) -> None:
         for _, weight, path in self.each(self.paths):

@@ -17,7 +17,10 @@ from sril.training.task import Task
 
 
 class Tethered(WithinTask):
-    """A first task has tethers too, with no stiffness, so that all tasks share compiled code."""
+    """Classification, with each shared weight pulled towards where the task found it.
+
+    In a first task the pull has zero strength, so that all tasks share compiled code.
+    """
 
     def __init__(self, method: TaskMethod, index: int, strength: float) -> None:
         super().__init__(method.network, method.task_of_class, index)

@@ -24,7 +24,7 @@ class PodnetSettings(ImprintingSettings):
 
 
 def pooled_distances(student: Tensor, teacher: Tensor) -> Tensor:
-    """Between two (batch, position, channel) maps, by their energy in each row and column."""
+    """(batch,): the distance of two (batch, position, channel) maps, by row and column sums."""
 
     def pooled(feature_map: Tensor) -> Tensor:
         energy = as_grid(feature_map).float().square()

@@ -29,7 +29,7 @@ from sril.networks.random_features import (
 )
 from sril.parts.closed_form.class_statistics import ClassStatistics
 from sril.parts.closed_form.samples import Samples
-from sril.parts.encoded import Encoded
+from sril.parts.embedding_cache import EmbeddingCache
 from sril.parts.increment import Increment, Seen
 from sril.parts.losses import soft_cross_entropy
 from sril.parts.validation import Validation
@@ -100,7 +100,7 @@ class SrilPlus(Rehearsal):
             imprint_means(self.network, task, embeddings, task.images.labels)
         task.train(self.main_stage(task, Objective(self.network)))
         self._draw_features(task)
-        self._add_statistics(task, Encoded(task, self.encoder(), task.images, keep=False))
+        self._add_statistics(task, EmbeddingCache(task, self.encoder(), task.images, keep=False))
 
     def _train_later_task(self, task: Task) -> None:
         network, chosen = self.network, self.settings
@@ -109,7 +109,10 @@ class SrilPlus(Rehearsal):
             self.teacher() if chosen.adapts else Network(network.backbone, deepcopy(network.head))
         )
         old = RandomFeaturesThenEmbedding(teacher.backbone, self.features)
-        arrived, stored = Encoded(task, old, task.images), Encoded(task, old, self.memory.images)
+        arrived, stored = (
+            EmbeddingCache(task, old, task.images),
+            EmbeddingCache(task, old, self.memory.images),
+        )
         # 1. The discriminant takes in the new images, under the old network.
         self._add_statistics(task, arrived)
         # 2. New classes' weights start at their mean embeddings.
@@ -165,16 +168,18 @@ class SrilPlus(Rehearsal):
         cells = task.embed(Cells(self.network.backbone), examples)
         self.features.draw(cells, self.settings.random_features, generator(task.seed, "features"))
 
-    def _add_statistics(self, task: Task, images: Encoded) -> None:
+    def _add_statistics(self, task: Task, images: EmbeddingCache) -> None:
         self.statistics.grow(task.classes)
         for rows, labels in images.parts(self.settings.views()):
             self.statistics.add(rows[:, : self.settings.random_features], labels)
         self._refit()
 
-    def _before_and_after(self, task: Task, *sets: Encoded) -> Iterator[tuple[Tensor, Tensor]]:
+    def _before_and_after(
+        self, task: Task, *sets: EmbeddingCache
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         views, width = self.settings.views(), self.settings.random_features
         for before in sets:
-            after = Encoded(task, self.encoder(), before.images, keep=False)
+            after = EmbeddingCache(task, self.encoder(), before.images, keep=False)
             for (then, _), (now, _) in zip(before.parts(views), after.parts(views), strict=True):
                 yield then[:, :width], now[:, :width]
 

@@ -17,20 +17,21 @@ def as_block(weight: Tensor) -> Tensor:
 
 
 def like_weight(block: Tensor, weight: Tensor) -> Tensor:
+    """The inverse of `as_block`."""
     return block.unflatten(1, weight.shape[2:]).permute(0, 3, 1, 2) if weight.ndim == 4 else block
 
 
 def _multiplied(block: Tensor, matrices: dict[int, Tensor]) -> Tensor:
-    """Each plain product moves the first dimension to the end, so none needs a copy."""
+    """`block`, multiplied along each listed dimension by that dimension's matrix."""
     shape = block.shape
     for dimension, size in enumerate(shape if matrices else ()):
-        block = block.reshape(size, -1).T
+        block = block.reshape(size, -1).T  # The dimension moves to the end, without a copy.
         if dimension in matrices:
             block = block @ matrices[dimension]
     return block.reshape(shape)
 
 
-def fibres(block: Tensor, dimension: int) -> Tensor:
+def unfolded(block: Tensor, dimension: int) -> Tensor:
     """The block as a matrix with a row for each index of `dimension`."""
     return block.movedim(dimension, 0).flatten(1)
 
@@ -53,7 +54,7 @@ class Matrices(nn.Module):
 
 class Axes(Matrices):
     @classmethod
-    def unturned(cls, shape: torch.Size, rotatable: bool) -> "Axes":
+    def identity(cls, shape: torch.Size, rotatable: bool) -> "Axes":
         sizes = shape if rotatable and len(shape) > 1 else ()
         return cls({d: torch.eye(n) for d, n in enumerate(sizes) if 1 < n <= _LONGEST_ROTATED})
 
@@ -64,14 +65,17 @@ class Axes(Matrices):
         return _multiplied(coordinates, {d: rotation.T for d, rotation in self.items()})
 
     def carry(self, omega: Tensor, other: "Axes") -> Tensor:
-        """The diagonal along the `other` axes of the form that is `omega` along these."""
+        """`omega`, an importance for each of these axes, as one for each of the `other` axes."""
         return _multiplied(omega, {d: (own.T @ other[d]).square() for d, own in self.items()})
 
-    def turned(self, omega: Tensor, tasks: int, scatter: Matrices) -> "Axes":
-        """The principal axes of `omega`, which stands for `tasks` tasks, and one more's scatter."""
+    def rotated(self, omega: Tensor, tasks: int, scatter: Matrices) -> "Axes":
+        """The principal axes of two things together, with each task weighing the same.
+
+        `omega` is the importance from the earlier `tasks`, and `scatter` the new task's gradients.
+        """
         rotations = {}
         for dimension, own in self.items():
-            earlier = own * fibres(omega, dimension).sum(1) @ own.T
+            earlier = own * unfolded(omega, dimension).sum(1) @ own.T
             total = tasks * _of_unit_trace(earlier) + _of_unit_trace(scatter[dimension])
             rotations[dimension] = torch.linalg.eigh(total).eigenvectors.float()
         return Axes(rotations)

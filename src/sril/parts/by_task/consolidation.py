@@ -14,7 +14,7 @@ from sril.parts.by_task.axes import Axes, as_block, like_weight
 
 
 class Importance(nn.Module):
-    """What earlier tasks need of one weight tensor: Omega, along some axes."""
+    """Omega for one weight tensor: how much earlier tasks depend on each of its coordinates."""
 
     omega: Tensor
 
@@ -22,7 +22,7 @@ class Importance(nn.Module):
         super().__init__()
         shape = as_block(weight).shape
         self.register_buffer("omega", torch.zeros(shape))
-        self.axes = Axes.unturned(shape, rotatable)
+        self.axes = Axes.identity(shape, rotatable)
 
 
 class Tether(nn.Module):

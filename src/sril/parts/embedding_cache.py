@@ -14,8 +14,8 @@ _IMAGES_AT_ONCE = 4096
 _MOST_BYTES_KEPT = 2**29
 
 
-class Encoded:
-    """`encoder` must not change meanwhile, since what is not kept is computed again."""
+class EmbeddingCache:
+    """Keeps up to 512 MB of outputs and recomputes the rest, so `encoder` must not change."""
 
     def __init__(self, task: Task, encoder: nn.Module, images: ImageSet, keep: bool = True) -> None:
         self.images = images
