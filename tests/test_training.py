@@ -150,8 +150,8 @@ def test_the_step_compiled_by_inductor_matches_eager(device, monkeypatch):
 # module. ALICE's are with batch statistics and with stored ones.
 @pytest.mark.parametrize(
     ("method", "settings"),
-    # SRIL's unsquared distance would magnify rounding from task to task.
-    [("sril", {"distance": "literal", "lambda_gfd": 0.002}), ("sril-plus", {}), ("alice", {})],
+    # At a higher rate, rounding changes which exemplars SRIL herds.
+    [("sril", {"lr": 0.003}), ("sril-plus", {}), ("alice", {})],
 )
 def test_two_traced_steps_serve_every_task_and_match_eager(method, settings, monkeypatch):
     monkeypatch.setattr(fast, "_programs_by_structure", {})

@@ -45,6 +45,8 @@ def _what_is_held(facts: dict[str, Any]) -> str:
             f"this model holds {count(facts['stored_images'], 'photo')}, shrunk, and its undo "
             "history may hold more; anyone with the folder can view them"
         )
+    if buffers := facts["uncounted_buffers"]:
+        return f"it cannot be known whether this model holds photos in its method's {buffers[0]!r}"
     if facts["stored_embeddings"]:
         return "this model holds no photos, only a hash and an embedding of each"
     return "this model holds no photos, only a hash of each and weights trained on them"
