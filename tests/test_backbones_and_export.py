@@ -99,7 +99,7 @@ def test_giving_epochs_or_a_rate_covers_the_first_task_too():
         schedule = resolve_settings(method, given).schedule(first_task=True)
         return schedule.epochs, schedule.lr
 
-    assert first_task("sril") == (8, 0.1)
+    assert first_task("replay") == (8, 0.1)
     assert first_task("sril", epochs=3, lr=0.05) == (3, 0.05)
     assert first_task("der", backbone="resnet32") == (200, 0.1)
     assert first_task("der", backbone="resnet32", epochs=3) == (3, 0.1)

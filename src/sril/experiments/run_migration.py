@@ -21,9 +21,13 @@ ADDED_SETTINGS: dict[str, Json] = {
         "cutout": 0.0,
         "optimizer": "sgd",
         "warmup": 0.0,
+        "lora_rank": 0,
+        "lora_blocks": 8,
+        "lora_lr": 1e-3,
+        "training_size": None,
     },
     "memory_total": {"first_muon": 0.0},
-    "lambda_gfd": {"map_floor": 0.0},
+    "lambda_gfd": {"map_floor": 0.0, "replay_ratio": 0.5, "adapt_below": 100.0},
 }
 """Settings that a run may lack, with the values that it had in effect.
 

@@ -16,6 +16,7 @@ from sril.learner.model import View
 from sril.learner.prediction import Decision
 from sril.learner.state import Record
 from sril.networks.backbone import as_images
+from sril.networks.lora import merge_deltas
 from sril.runtime.predictor import Outputs
 from sril.runtime.sessions import new_session
 from sril.training.randomness import generator
@@ -41,7 +42,7 @@ class _Shipped(nn.Module):
 def export_onnx(view: View, record: Record, revision: str | None, path: Path) -> None:
     if path.suffix.lower() != ".onnx" or path.is_dir():
         raise SrilError(f"the export must be a file that ends in .onnx, not {path}")
-    shipped = deepcopy(_Shipped(view)).eval().requires_grad_(False)
+    shipped = merge_deltas(deepcopy(_Shipped(view))).eval().requires_grad_(False)
     if sum(tensor.nbytes for tensor in shipped.state_dict().values()) > _LARGEST_FILE_BYTES:
         raise SrilError("this model is past the 2 GiB that one ONNX file can hold")
     side, preprocessing = record.backbone.image_size, record.preprocessing

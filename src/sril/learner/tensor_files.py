@@ -90,6 +90,8 @@ def _parts(tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
     parts: dict[str, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
         owner = name.split(".")[1] if name.count(".") > 1 else ""
+        if ".backbone." in name and ".delta." not in name:  # Under a delta, it never changes.
+            owner += ".backbone"
         parts.setdefault(name if is_archived(name) and tensor.numel() else owner, {})[name] = tensor
     return list(parts.values())
 
@@ -104,8 +106,11 @@ def _write(folder: Path, tensors: dict[str, Tensor]) -> Path:
         # safetensors writes through a private file of its own, which a kill would leave behind.
         scratch.mkdir()
         partial = scratch / "tensors"
+        # safetensors refuses one tensor under two names, as with DER's backbones on a frozen base.
+        owners = {tensor.data_ptr(): name for name, tensor in tensors.items()}
+        distinct = {n: t if owners[t.data_ptr()] == n else t.clone() for n, t in tensors.items()}
         try:
-            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, partial)
+            save_file({name: tensor.contiguous() for name, tensor in distinct.items()}, partial)
         except SafetensorError as error:
             raise OSError(first_line(error)) from None
         with suppress(OSError):  # Some shares have no permissions.

@@ -23,13 +23,17 @@ class MethodKind:
     """Another method whose table in a recipe holds for this one too."""
     with_identity: str | None = None
     """The method that takes its place in a recipe with task identity."""
+    with_lora: type[Method] | None = None
+    """What takes the host's place on a LoRA delta. On photos, a delta is then the default."""
 
     @classmethod
     def of(cls, host: type[Method]) -> "MethodKind":
         return cls(host, host.Settings, host.summary)
 
     def __call__(self, settings: MethodSettings, backbone: Backbone) -> Method:
-        method: Any = self.host(settings, backbone)
+        settings.prepare(backbone)
+        host = self.with_lora if getattr(settings, "lora_rank", 0) else None
+        method: Any = (host or self.host)(settings, backbone)
         method.plugins = [plugin(method) for plugin in self.plugins]
         return method
 
@@ -62,4 +66,4 @@ class MethodKind:
         settings = self.Settings
         if not issubclass(*bases):
             settings = create_model(f"{settings.__name__}+{plugin.__name__}", __base__=bases)
-        return replace(self, Settings=settings, plugins=(*self.plugins, plugin))
+        return replace(self, Settings=settings, plugins=(*self.plugins, plugin), with_lora=None)

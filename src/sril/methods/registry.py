@@ -34,11 +34,12 @@ from sril.methods.rehearsal.lucir import Lucir
 from sril.methods.rehearsal.podnet import Podnet
 from sril.methods.rehearsal.replay import FINETUNE, JOINT, Replay
 from sril.methods.rehearsal.sril import Cwi, Sril
+from sril.methods.rehearsal.sril_lora import SrilLora
 from sril.methods.rehearsal.sril_plus import SRIL_FROZEN, SrilPlus
 from sril.methods.rehearsal.wa import Wa
 
 METHODS: dict[str, MethodKind] = {
-    "sril": MethodKind.of(Sril),
+    "sril": MethodKind(Sril, Sril.Settings, Sril.summary, with_lora=SrilLora),
     "sril-plus": MethodKind.of(SrilPlus),
     "sril-frozen": SRIL_FROZEN,
     "icarl": MethodKind.of(Icarl),

@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 from sril.errors import SrilError
 from sril.methods.base import MethodSettings
 from sril.methods.registry import method_named
-from sril.networks.catalogue import is_pretrained
-from sril.parts.optimisation import FIRST_TASK_TWINS
+from sril.networks.catalogue import DEFAULT_VIT, is_pretrained, is_vit
+from sril.parts.optimisation import FIRST_TASK_TWINS, WITHOUT_EFFECT_ON_A_DELTA
 
 Values = Mapping[str, Any]
+_LORA_RANK = 16
+_SMALLEST_FOR_A_VIT = 98
+"""The side of the smallest pictures that DINOv2 was trained on."""
 
 
 class RecipeSettings(NamedTuple):
@@ -30,7 +33,11 @@ def layers_of(method: str, overrides: Values, recipe: RecipeSettings | None = No
     shared, own = recipe or ({}, {})
     taken = kind.model_fields.keys() - kind.kept_from_recipes()
     shared = {key: value for key, value in shared.items() if key in taken}
-    backbone = {**shared, **own, **overrides}.get("backbone", kind.model_fields["backbone"].default)
+    for_photos = (
+        _lora_for_photos(overrides) if method_named(method).with_lora and not recipe else {}
+    )
+    asked = {**for_photos, **shared, **own, **overrides}
+    backbone = asked.get("backbone", kind.model_fields["backbone"].default)
 
     def preset(values: Values) -> Values:
         return {key: value for key, value in values.items() if key not in kind.fixed()}
@@ -40,14 +47,30 @@ def layers_of(method: str, overrides: Values, recipe: RecipeSettings | None = No
         return preset({twin: None for twin in twins if twin in kind.model_fields})
 
     pretrained = kind.preset("pretrained_defaults") if is_pretrained(str(backbone)) else {}
+    lora = kind.preset("lora_defaults") if asked.get("lora_rank") else {}
     benchmark = kind.preset("benchmark_defaults") if recipe else {}
     return [
         Layer("the defaults for a pretrained backbone", preset(pretrained)),
+        Layer("the defaults for a LoRA delta", preset({**for_photos, **lora})),
         Layer("the defaults for a benchmark", preset(benchmark)),
         Layer("the recipe", {**cover_first_task({**shared, **own}), **shared}),
         Layer("the recipe's table for the method", own),
         Layer("an override", {**cover_first_task(overrides), **overrides}),
     ]
+
+
+def _lora_for_photos(overrides: Values) -> Values:
+    """A delta on a ViT, unless what was asked for only suits a network that trains whole."""
+    defaults = {"backbone": DEFAULT_VIT, "lora_rank": _LORA_RANK}
+    if "lora_rank" in overrides:
+        return defaults if overrides["lora_rank"] else {}
+    if overrides.keys() & WITHOUT_EFFECT_ON_A_DELTA:
+        return {}
+    if "backbone" in overrides:
+        return defaults if is_vit(str(overrides["backbone"]), overrides.get("weights")) else {}
+    side = overrides.get("image_size")
+    too_small = isinstance(side, int) and side < _SMALLEST_FOR_A_VIT
+    return {} if too_small or overrides.get("weights") else defaults
 
 
 def source_of(key: str, layers: list[Layer]) -> str:

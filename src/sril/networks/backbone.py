@@ -59,6 +59,14 @@ class Backbone(nn.Module):
         """For a ResNet, the parts that run in turn and end in its maps. Otherwise none."""
         return []
 
+    def transformer_blocks(self) -> list[nn.Module]:
+        """For a ViT, its blocks in order. Otherwise none."""
+        return []
+
+    def allow_side(self, side: int) -> int:
+        """Get ready for images smaller than the spec's, and return the nearest side that runs."""
+        return self.spec.image_size
+
     def by_position(self, feature_map: Tensor) -> Tensor:
         """View a map, or its gradient, as (sample, position, channel)."""
         if feature_map.ndim == 3:

@@ -8,6 +8,7 @@ from sril.networks.cifar_resnet import BLOCKS_PER_STAGE, CIFAR_MEAN, CIFAR_STD, 
 from sril.networks.staged import ConvNet, PodnetResNet18, SmallImageResNet18
 from sril.networks.vit import DINOV2_SHAPES, PATCH, DinoV2
 
+DEFAULT_VIT = "vit_small_patch14_dinov2.lvd142m"
 _FOR_CIFAR = {"image_size": 32, "mean": CIFAR_MEAN, "std": CIFAR_STD}
 _FOR_IMAGENET = {"image_size": 224, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _FROM_SCRATCH: dict[str, type[Backbone]] = {
@@ -20,6 +21,14 @@ _FROM_SCRATCH: dict[str, type[Backbone]] = {
 
 def is_pretrained(name: str) -> bool:
     return name not in _FROM_SCRATCH
+
+
+def is_vit(name: str, weights: str | None = None) -> bool:
+    if name == DEFAULT_VIT or not is_pretrained(name):
+        return name == DEFAULT_VIT
+    from sril.networks.timm_backbone import names_a_vit
+
+    return names_a_vit(name, weights)
 
 
 def new_backbone(name: str, weights: str | None, image_size: int | None) -> Backbone:
@@ -40,8 +49,8 @@ def new_backbone(name: str, weights: str | None, image_size: int | None) -> Back
         except (RuntimeError, AssertionError) as error:
             problem = f"{name} does not run at image_size = {spec.image_size}"
             raise SrilError(f"{problem}: {first_line(error)}") from None
-    if spec.image_size % PATCH:
-        raise SrilError(f"{name} needs an image_size that is a multiple of {PATCH}")
+    if spec.image_size < PATCH:
+        raise SrilError(f"{name} needs an image_size of at least {PATCH}")
     backbone = empty_backbone(spec)
     state = {**model.state_dict(), "mean": backbone.mean, "std": backbone.std}
     backbone.load_state_dict(state, assign=True)

@@ -8,6 +8,8 @@ from typing import Any
 
 import timm
 import torch
+from timm.layers import Format, PatchEmbed
+from timm.models import VisionTransformer
 from torch import Tensor, nn
 
 from sril.errors import SrilError, first_line, unknown
@@ -15,6 +17,7 @@ from sril.networks.backbone import Backbone, BackboneSpec, Features, evenly_spac
 from sril.networks.weight_files import backbone_tensors
 
 _DEFAULT_SIZE = 224
+_VIT_FAMILIES = ("vision_transformer", "deit", "beit", "eva")
 _VIT_SIZES = {"t": "tiny", "s": "small", "b": "base", "l": "large", "h": "huge", "g": "giant"}
 
 
@@ -55,10 +58,32 @@ class TimmBackbone(Backbone):
         first = nn.Sequential(model.conv1, model.bn1, model.act1, model.maxpool, model.layer1)
         return [first, model.layer2, model.layer3, model.layer4]
 
+    def transformer_blocks(self) -> list[nn.Module]:
+        return list(self.model.blocks) if _is_vit(self.spec.architecture) else []
+
+    def allow_side(self, side: int) -> int:
+        model, patches = self.model, getattr(self.model, "patch_embed", None)
+        if self.residual_stages():
+            return side
+        if not isinstance(model, VisionTransformer) or type(patches) is not PatchEmbed:
+            return self.spec.image_size
+        # timm's `dynamic_img_size`, without a check of the size. Nothing changes at the spec's.
+        model.dynamic_img_size, patches.img_size = True, None  # type: ignore[misc]
+        patches.flatten, patches.output_fmt = False, Format.NHWC
+        return max(side // patches.patch_size[0], 1) * patches.patch_size[0]
+
     def by_position(self, feature_map: Tensor) -> Tensor:
         if feature_map.ndim == 4 and self.maps_are_channels_last:
             return feature_map.flatten(1, 2)
         return super().by_position(feature_map)
+
+
+def names_a_vit(name: str, weights: str | None) -> bool:
+    return _is_vit(_name_and_file(name, weights)[0].partition(".")[0])
+
+
+def _is_vit(architecture: str) -> bool:
+    return timm.models.is_model_in_modules(architecture, _VIT_FAMILIES)
 
 
 def rebuild_model(spec: BackboneSpec) -> nn.Module:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sril.networks.backbone import Backbone, BackboneSpec, Features, evenly_spaced
+from sril.networks.backbone import Backbone, BackboneSpec, Features, as_grid, evenly_spaced
 
 # Width, depth and attention heads.
 DINOV2_SHAPES = {
@@ -68,12 +68,26 @@ class DinoV2(Backbone):
         self.norm = nn.LayerNorm(self.width, 1e-6)
         self.mapped_blocks = evenly_spaced(depth)
 
+    def transformer_blocks(self) -> list[nn.Module]:
+        return list(self.blocks)
+
+    def allow_side(self, side: int) -> int:
+        return max(side // PATCH, 1) * PATCH
+
     def features(self, normalised: Tensor) -> Features:
         patches = self.by_position(self.patch_embed["proj"](normalised)).float()
         class_token = self.cls_token.expand(patches.shape[0], -1, -1)
-        tokens, maps = torch.cat([class_token, patches], 1) + self.pos_embed, []
+        tokens, maps = torch.cat([class_token, patches], 1) + self._positions(normalised), []
         for index, block in enumerate(self.blocks):
             tokens = block(tokens)
             if index in self.mapped_blocks:
                 maps.append(tokens)
         return Features(self.norm(tokens[:, 0]), maps)
+
+    def _positions(self, images: Tensor) -> Tensor:
+        """The position embeddings, resampled if `images` are not of the spec's size."""
+        if images.shape[-1] == self.spec.image_size:
+            return self.pos_embed
+        grid = as_grid(self.pos_embed[:, 1:]).movedim(3, 1)
+        grid = F.interpolate(grid, images.shape[-1] // PATCH, mode="bicubic", antialias=True)
+        return torch.cat([self.pos_embed[:, :1], self.by_position(grid)], 1)

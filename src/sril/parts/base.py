@@ -7,7 +7,10 @@ from typing import Any, ClassVar, Literal, get_args, get_origin
 import numpy as np
 from torch import nn
 
+from sril.networks.backbone import Backbone
 from sril.settings import Settings
+
+Preset = Literal["pretrained_defaults", "lora_defaults", "benchmark_defaults"]
 
 
 @dataclass(frozen=True)
@@ -26,13 +29,15 @@ class PartSettings(Settings):
 
     pretrained_defaults: ClassVar[dict[str, Any]] = {}
     """Replace the defaults when the backbone comes trained."""
+    lora_defaults: ClassVar[dict[str, Any]] = {}
+    """Replace those in turn when a LoRA delta trains."""
     benchmark_defaults: ClassVar[dict[str, Any]] = {}
     """Replace the defaults in a benchmark run, which follows a paper's protocol."""
     tuned: ClassVar[tuple[str, ...]] = ()
     """The settings that `sril tune` chooses."""
 
     @classmethod
-    def preset(cls, table: Literal["pretrained_defaults", "benchmark_defaults"]) -> dict[str, Any]:
+    def preset(cls, table: Preset) -> dict[str, Any]:
         """That table, with those of all base classes beneath it."""
         tables = (vars(base).get(table, {}) for base in reversed(cls.__mro__))
         return {key: value for each in tables for key, value in each.items()}
@@ -68,6 +73,9 @@ class PartSettings(Settings):
     def unused(self) -> dict[str, str]:
         """The settings that the others leave without effect, each with the reason."""
         return {}
+
+    def prepare(self, backbone: Backbone) -> None:
+        """Change a new backbone as these settings ask, before the method takes it."""
 
     def require_room_for(self, classes: int) -> None:
         """Raise a `SrilError` if these settings cannot serve that many classes."""

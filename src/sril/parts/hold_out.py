@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
 from sril.data.images import ImageSet, rows_by_class
 from sril.networks.backbone import Backbone
@@ -27,14 +27,19 @@ class HoldOutSettings(PartSettings):
     benchmark_defaults: ClassVar[dict[str, Any]] = {"holdout": 0}
 
 
-def hold_out(task: Task, backbone: Backbone, wanted: np.ndarray) -> ImageSet:
+def hold_out(task: Task, backbone: Backbone | Tensor, wanted: np.ndarray) -> ImageSet:
     """Take up to `wanted[label]` photos a class out of `task.images`, and return them.
 
     A photo goes with all its near-duplicates, so that none is measured against its own twin.
+    `backbone` tells which those are; so do the photos' embeddings, given in its place.
     """
     taken = np.zeros(len(task.images), bool)
     if wanted[task.taught_classes].max() > 0:
-        embeddings = task.embed(FinalEmbedding(backbone), task.images)
+        embeddings = (
+            backbone
+            if isinstance(backbone, Tensor)
+            else task.embed(FinalEmbedding(backbone), task.images)
+        )
         typical = typical_distance(embeddings)
         for label, rows in rows_by_class(task.images.labels).items():
             room = min(wanted[label], int(_LARGEST_SHARE * len(rows)))
@@ -59,7 +64,7 @@ def validate(
 class HeldOut(Memory):
     """Held-out photos that are kept, so that each update is judged on the old classes too."""
 
-    def take_from(self, task: Task, backbone: Backbone, wanted: int, quota: int) -> None:
+    def take_from(self, task: Task, backbone: Backbone | Tensor, wanted: int, quota: int) -> None:
         """Keep `wanted` photos of each class, within a fifth of its `quota` of stored images."""
         each = np.full(task.classes, min(wanted, int(_LARGEST_SHARE * quota)))
         kept = trimmed(self.images, each)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sril.networks.heads import Network, Output
+from sril.networks.lora import sharing_frozen_blocks
 from sril.parts.losses import soft_cross_entropy
 from sril.training import ranks
 from sril.training.objective import Batch, Gradients, Objective, Signals
@@ -97,10 +98,12 @@ class Increment(Objective):
 
     def outputs(self, batch: Batch) -> tuple[Output, Output]:
         """The student's output and the teacher's."""
-        with torch.no_grad():
+        shared: dict[int, Tensor] = {}
+        with torch.no_grad(), sharing_frozen_blocks(self.teacher.backbone, shared):
             teacher = self.teacher(batch.images)
         self.before_forward(batch, teacher)
-        return self.network(batch.images), teacher
+        with sharing_frozen_blocks(self.network.backbone, shared):
+            return self.network(batch.images), teacher
 
     def forward(self, batch: Batch) -> Signals:
         seen = Seen(batch.labels, *self.outputs(batch), *self.groups(batch.labels))

@@ -1,12 +1,15 @@
 """The settings of training, and the stages that they describe."""
 
 import math
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 from torch import nn
 
 from sril.data.images import ImageSet
+from sril.networks.backbone import Backbone
+from sril.networks.lora import add_delta
 from sril.parts.base import PartSettings
 from sril.training.augment import Augmentation, Crop
 from sril.training.objective import Objective
@@ -16,6 +19,15 @@ from sril.training.stage import Decay, Schedule, Stage
 Share = Annotated[float, Field(gt=0, lt=1)]
 FIRST_TASK_TWINS = {"epochs": "first_epochs", "lr": "first_lr"}
 """Asking for a setting on the left covers the first task too, unless its twin is also given."""
+WITHOUT_EFFECT_ON_A_DELTA = (
+    "optimizer",
+    "lr",
+    "first_lr",
+    "finetune_lr",
+    "backbone_lr_scale",
+    "first_muon",
+    "freeze_batch_norm",
+)
 
 
 class TrainingSettings(PartSettings):
@@ -36,6 +48,13 @@ class TrainingSettings(PartSettings):
     gradient_clamp: float | None = Field(5.0, gt=0)
     freeze_batch_norm: bool = False
 
+    lora_rank: int = Field(0, ge=0, le=1024)
+    """If set, the backbone is frozen, and a delta of this rank trains in its place."""
+    lora_blocks: int = Field(8, ge=1)
+    lora_lr: float = Field(1e-3, gt=0)
+    """With a delta, every stage trains by AdamW at this rate."""
+
+    training_size: int | None = Field(None, ge=8)
     crop: Crop = "pad"
     flip: bool = True
     brightness: float = Field(63 / 255, ge=0, le=1)
@@ -50,10 +69,25 @@ class TrainingSettings(PartSettings):
         "decay": "cosine",
         "crop": "resize",
     }
+    lora_defaults: ClassVar[dict[str, Any]] = {
+        "first_epochs": 4,
+        "epochs": 3,
+        "batch_size": 16,
+        "warmup": 0.1,
+    }
 
     def unused(self) -> dict[str, str]:
         stepped = () if self.decay == "steps" else ("lr_drops", "lr_drop_factor", "first_lr_drops")
-        return super().unused() | dict.fromkeys(stepped, f"decay = {self.decay!r}")
+        rates = WITHOUT_EFFECT_ON_A_DELTA if self.lora_rank else ("lora_blocks", "lora_lr")
+        return (
+            super().unused()
+            | dict.fromkeys(stepped, f"decay = {self.decay!r}")
+            | dict.fromkeys(rates, f"lora_rank = {self.lora_rank}")
+        )
+
+    def prepare(self, backbone: Backbone) -> None:
+        if self.lora_rank:
+            add_delta(backbone, self.lora_rank, self.lora_blocks)
 
     def schedule(self, first_task: bool) -> Schedule:
         """The schedule of a task's main stage."""
@@ -72,18 +106,23 @@ class TrainingSettings(PartSettings):
 
     def stage(self, name: str, objective: Objective, images: ImageSet, schedule: Schedule) -> Stage:
         """A stage with these settings' optimiser and augmentation."""
-        scale = self.backbone_lr_scale
-        if scale is None:
-            scale = suitable_lr_scale(objective.network.backbone) if self.optimizer == "sgd" else 1
+        backbone, augmentation = objective.network.backbone, self.augmentation()
+        algorithm, scale = self.optimizer, self.backbone_lr_scale
+        if self.lora_rank:
+            algorithm, scale, schedule = "adamw", 1, replace(schedule, lr=self.lora_lr)
+        elif scale is None:
+            scale = suitable_lr_scale(backbone) if algorithm == "sgd" else 1
+        if self.training_size and self.training_size < backbone.spec.image_size:
+            augmentation = replace(augmentation, side=backbone.allow_side(self.training_size))
         if self.freeze_batch_norm:
             for layer in objective.modules():
                 if isinstance(layer, nn.BatchNorm2d):
                     layer.eval()
         optimiser = Optimiser(
-            self.optimizer,
+            algorithm,
             self.momentum,
             self.weight_decay,
             self.gradient_clamp or math.inf,
             groups=(ParameterGroup("network.backbone.*", lr_scale=scale),),
         )
-        return Stage(name, objective, images, schedule, optimiser, self.augmentation())
+        return Stage(name, objective, images, schedule, optimiser, augmentation)

@@ -26,6 +26,8 @@ class Augmentation:
     auto_augment: bool = False
     cutout: float = 0.0
     """The side of a square to black out, as a share of the image's."""
+    side: int | None = None
+    """Shrink the result to this many pixels."""
 
     @property
     def crops_on_reading(self) -> bool:
@@ -57,6 +59,8 @@ class Augmentation:
         if self.cutout:
             centres = noise[:, NOISE_PER_IMAGE : NOISE_PER_IMAGE + 2]
             images = _blacked_out(images, centres, self.cutout)
+        if self.side:
+            images = F.interpolate(images, self.side, mode="bilinear", antialias=True)
         return images
 
 

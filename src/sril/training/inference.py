@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from sril import progress
 from sril.data.images import ImageSet
 from sril.networks.backbone import as_images
+from sril.networks.lora import merge_deltas
 from sril.networks.sharing import snapshot
 from sril.training import ranks
 from sril.training.execution import Execution, keep_freed_memory
@@ -33,7 +34,7 @@ class Embedder:
         keep_freed_memory()
         self._execution = execution
         self._largest_batch = min(largest_batch or _LARGEST_BATCH, _LARGEST_BATCH)
-        self._encoder = snapshot(encoder, movable=True).eval().requires_grad_(False)
+        self._encoder = merge_deltas(snapshot(encoder, movable=True)).eval().requires_grad_(False)
         self._encoder.to(execution.place, memory_format=execution.memory_format)  # type: ignore[call-overload]
         if execution.precision == "bfloat16":
             for layer in self._encoder.modules():

@@ -15,7 +15,7 @@ from sril.networks.backbone import Backbone
 from sril.networks.classifiers import Classifier, Linear
 from sril.networks.heads import LinearHead, Network
 from sril.networks.junctions import JunctionNetwork
-from sril.networks.sharing import snapshot
+from sril.networks.sharing import frozen_weights, snapshot
 from sril.parts.by_task.consolidation import Importance, Importances
 from sril.parts.by_task.task_layers import TaskLayers
 from sril.parts.by_task.within_task import BesideClassMeans, WithinTask
@@ -114,12 +114,12 @@ class TaskMethod(Method):
         return bool((arrived >= self.class_counts)[self.task_of_class == index].all())
 
     def shared_weights(self) -> dict[str, nn.Parameter]:
-        """The weights that all tasks use, by their names in an objective."""
-        own = set(self.layers.names)
+        """The weights that all tasks train, by their names in an objective."""
+        unshared = {*self.layers.names, *frozen_weights(self.network)}
         return {
             f"network.{name}": weight
             for name, weight in self.network.named_parameters()
-            if name not in own and not name.startswith("head.")
+            if name not in unshared and not name.startswith("head.")
         }
 
     def hold_importances(self, rotatable: bool = False) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from sril.data.images import KEY_BYTES, rows_by_class, surviving
 from sril.methods.base import Method, MethodSettings
 from sril.networks.backbone import Backbone
+from sril.networks.catalogue import DEFAULT_VIT
 from sril.networks.classifiers import ROWS_AT_ONCE, Classifier
 from sril.networks.encoders import PooledLayers, UnitEmbedding
 from sril.networks.sharing import freeze
@@ -33,7 +34,7 @@ _UNGROUPED = -1
 
 
 class FrozenSettings(MethodSettings):
-    backbone: str = "vit_small_patch14_dinov2.lvd142m"
+    backbone: str = DEFAULT_VIT
     features: Literal["final", "layers"] = "final"
 
 

@@ -74,9 +74,11 @@ class ImportanceMeter(Objective):
     def forward(self, batch: Batch) -> Signals:
         logits, _, maps = self.network(batch.images)
         loss = self.network.head.losses(logits, batch.labels).mean()
-        gradients = torch.autograd.grad(loss, maps, retain_graph=True)
+        # Maps that come before every trained weight have no gradient, and cannot move.
+        gradients = torch.autograd.grad(loss, [m for m in maps if m.requires_grad], None, True)
         views = map(self.network.backbone.by_position, gradients)
-        self.totals += torch.cat([view.float().square().sum(1).mean(0) for view in views])
+        squares = torch.cat([view.float().square().sum(1).mean(0) for view in views])
+        self.totals[-len(squares) :] += squares
         return {"loss": loss}
 
     def importance(self) -> Tensor:

@@ -172,6 +172,9 @@ class Rehearsal(Method):
         self.nearest_mean, self.discriminant = NearestMean(), Discriminant()
         if len(self.memory):
             self.fit_to_exemplars(task)
+        return self.validate(task)
+
+    def validate(self, task: Task) -> Validation | None:
         classifier = next(iter(self.classifiers().values()))
         return validate(task, self.encoder(), classifier, self.held_out.images)
 

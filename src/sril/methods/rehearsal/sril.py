@@ -54,9 +54,28 @@ class SrilSettings(ImprintingSettings, CwiSettings):
     distance: Distance = "norm"
     map_floor: float = Field(0.0, ge=0)
     lambda_gfd: float = Field(2.0, ge=0)
+    replay_ratio: float = Field(0.5, gt=0)
+    """With a delta, the exemplars that are replayed for each new image."""
+    adapt_below: float = Field(99.0, ge=0, le=100)
+    """With a delta, the accuracy that makes training needless. At 100, every update trains."""
 
     tuned = ("lambda_gfd",)
     pretrained_defaults: ClassVar[dict[str, Any]] = {"map_floor": 1.0, "lambda_gfd": 0.5}
+    lora_defaults: ClassVar[dict[str, Any]] = {
+        "proxies": 1,
+        "finetune_epochs": 0,
+        "training_size": 112,
+    }
+    benchmark_defaults: ClassVar[dict[str, Any]] = {"adapt_below": 100.0}
+
+    def unused(self) -> dict[str, str]:
+        idle = () if self.lora_rank else ("replay_ratio", "adapt_below")
+        return super().unused() | dict.fromkeys(idle, "lora_rank = 0")
+
+    def planned_steps(self, new_images: int, old_images: int, old_classes: int) -> int:
+        if self.lora_rank:
+            old_images = min(old_images, round(self.replay_ratio * new_images))
+        return super().planned_steps(new_images, old_images, old_classes)
 
 
 class Sril(Rehearsal):
@@ -98,17 +117,19 @@ class SelectiveDistillation(OldClassesFrozen):
 
     def terms(self, seen: Seen, losses: Tensor) -> Signals:
         view = self.network.backbone.by_position
+        # A map that comes before every trained weight cannot move.
+        maps = [each for each in seen.student.maps if each.requires_grad]
         # For each layer, (batch, channel): how far each unit map lies from the teacher's.
         distances = [
             channel_distances(view(own), view(other), self.distance, self.floor)
-            for own, other in zip(seen.student.maps, seen.teacher.maps, strict=True)
+            for own, other in zip(maps, seen.teacher.maps[-len(maps) :], strict=True)
         ]
         # For each layer, (channel,): the mean over the new images, and over the exemplars.
         on_new = [(layer * seen.new[:, None]).sum(0) for layer in distances]
         on_old = [(layer * seen.old[:, None]).sum(0) for layer in distances]
         if not self.masked:
             return {"distillation": distillation_loss(on_new, on_old, None, self.distance)}
-        masks = agreement_masks((losses * seen.new).sum(), on_new, seen.student.maps, view)
+        masks = agreement_masks((losses * seen.new).sum(), on_new, maps, view)
         loss = distillation_loss(on_new, on_old, masks, self.distance)
         return {"distillation": loss, "mask_on": torch.cat(masks).mean()}
 

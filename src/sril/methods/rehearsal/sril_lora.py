@@ -1,0 +1,167 @@
+"""SRIL on a pretrained ViT: it trains a LoRA delta, and the default method's head predicts.
+
+The head is fitted on an embedding of every photo ever taught, so until the delta first trains,
+the model is the same as `discriminant`.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sril import progress
+from sril.data.images import ImageSet, rows_by_class
+from sril.methods.rehearsal.sril import Sril, SrilSettings
+from sril.networks.backbone import Backbone
+from sril.networks.classifiers import NearestMean
+from sril.networks.encoders import PooledLayers
+from sril.parts.closed_form.discriminant import fit_discriminant
+from sril.parts.closed_form.followed import FollowedEmbeddings
+from sril.parts.closed_form.samples import Samples
+from sril.parts.imprinting import balance, k_means_centres, mean_direction
+from sril.parts.memory import herded, trimmed
+from sril.parts.near_duplicates import ALWAYS_FITTED, assign_folds, similar_groups, typical_distance
+from sril.parts.validation import Validation
+from sril.training.stage import Stage
+from sril.training.task import Task
+
+_FEWEST_PHOTOS_TO_ADAPT = 32
+_ANCHORS_A_CLASS = 3
+_GROUP_SIZE = 5
+_RIVALS = 3
+
+
+class SrilLora(Sril):
+    def __init__(self, settings: SrilSettings, backbone: Backbone) -> None:
+        super().__init__(settings, backbone)
+        self.followed = FollowedEmbeddings()
+
+    def learn(self, task: Task) -> Validation | None:
+        chosen, arrived = self.settings, task.images
+        # 1. The new photos join the embeddings, and a few of each class are held out.
+        self.followed.add(arrived, self._embed(task, arrived))
+        reason_not_to = self._reason_not_to_adapt(task)
+        quota = chosen.quota(task.classes)
+        self.held_out.take_from(task, self._directions(arrived), chosen.holdout, quota)
+        teacher = self.teacher()
+        self.network.head.grow(task.classes)
+        self._imprint(task.taught_classes)
+        if reason_not_to:
+            progress.note(f"The network stays as it is, since {reason_not_to}.")
+        else:
+            # 2. Algorithm 1 trains the delta, on the new photos and a sample of the memory.
+            task.train(
+                self._with_replay(task, self.main_stage(task, self.objective(task, teacher)))
+            )
+            # 3. Some photos are embedded again, and the other embeddings follow their drift.
+            anchors = self._anchors(task)
+            self.followed.follow(anchors, self._embed(task, anchors))
+            self._imprint(np.arange(task.classes))
+        self.update_memory(task)
+        if task.known_classes and chosen.finetune_epochs:
+            balance(self.network, task, self.memory.images, chosen)
+        # 4. The discriminant is fitted on all the embeddings.
+        return self._refit_and_validate(task)
+
+    def exemplars(self, task: Task, backbone: Backbone | None = None) -> ImageSet:
+        stored, quota = self.memory.images, self.settings.quota(task.classes)
+        taught = np.isin(stored.labels, task.taught_classes)
+        candidates = stored[taught] + task.images
+        kept = stored[~taught] + herded(candidates, self._directions(candidates), quota)
+        return trimmed(kept, quota - self._held_out_counts(task))
+
+    def _reason_not_to_adapt(self, task: Task) -> str | None:
+        """Without classes to tell apart and mistakes to mend, training can only harm."""
+        if (enough := self.settings.adapt_below) == 100:
+            return None
+        if len(task.taught_classes) < 2 or len(task.images) < _FEWEST_PHOTOS_TO_ADAPT:
+            return f"adapting takes two classes and {_FEWEST_PHOTOS_TO_ADAPT} photos"
+        accuracy = self._cross_validated(task)
+        if accuracy is None:
+            return "no class has two distinct photos"
+        return f"it already gets {accuracy:.1f}% of these right" if accuracy >= enough else None
+
+    def _cross_validated(self, task: Task) -> float | None:
+        """The discriminant's accuracy on the task's photos, in per cent, from two folds."""
+        images, directions = task.images, self._directions(task.images)
+        groups, typical = np.zeros(len(images), np.int64), typical_distance(directions)
+        for rows in rows_by_class(images.labels).values():
+            for number, group in enumerate(similar_groups(directions[rows], typical, _GROUP_SIZE)):
+                groups[rows[group]] = number
+        measured = assign_folds(groups, images.labels, images.keys) != ALWAYS_FITTED
+        right = []
+        for held in (images[measured & (groups % 2 == fold)] for fold in range(2)):
+            if len(held):
+                others = fit_discriminant(self.followed.samples(task.classes, without=held))
+                right.append(others.labels(self._embeddings(held)).numpy() == held.labels)
+        return 100 * float(np.concatenate(right).mean()) if right else None
+
+    def _with_replay(self, task: Task, stage: Stage) -> Stage:
+        """`stage` over the new photos and fresh draws from the memory, `replay_ratio` to each.
+
+        Half of the draws are shared evenly among the old classes. The other half go to those that
+        the new photos look most like, where a boundary has to be learned.
+        """
+        stored, ratio = self.memory.images, self.settings.replay_ratio
+        if not len(stored):
+            return stage
+        logits = self.nearest_mean.logits(self._directions(task.images))
+        rivals = logits.topk(min(_RIVALS, task.known_classes)).indices.flatten()
+        votes = rivals.bincount(minlength=task.known_classes) / len(rivals)
+        labels, epochs = self.memory.labels, stage.schedule.epochs
+        weights = (votes + 1 / task.known_classes)[labels] / labels.bincount()[labels]
+        draws = max(round(epochs * min(ratio * len(task.images), len(stored))), 1)
+        replayed = stored[torch.multinomial(weights, draws, replacement=True).numpy()]
+        images = task.images[np.tile(np.arange(len(task.images)), epochs)] + replayed
+        return replace(stage, images=images, schedule=replace(stage.schedule, epochs=1))
+
+    def _anchors(self, task: Task) -> ImageSet:
+        """The task's photos, the held-out ones, and exemplars where a class has few of those."""
+        wanted = (_ANCHORS_A_CLASS - self._held_out_counts(task)).clip(min=0)
+        return task.images + self.held_out.images + trimmed(self.memory.images, wanted)
+
+    @torch.no_grad()
+    def _imprint(self, classes: np.ndarray) -> None:
+        """Start these classes' proxies again from their embeddings."""
+        weight, width = self.network.head.get_parameter("weight"), self.network.backbone.width
+        weights_from = mean_direction if self.settings.proxies == 1 else k_means_centres
+        rows = rows_by_class(self.followed.labels.numpy())
+        for label in classes.tolist():
+            directions = self.followed.embeddings[rows[label], -width:].float()
+            weight[label] = weights_from(directions, weight.shape[1:])
+
+    @torch.no_grad()
+    def _refit_and_validate(self, task: Task) -> Validation | None:
+        followed, held = self.followed, self.held_out.images
+        directions = followed.embeddings[:, -self.network.backbone.width :]
+        means = Samples.of(directions, followed.labels, task.classes).class_means()
+        self.nearest_mean = NearestMean(means)
+        if self.settings.classifier != "discriminant":
+            return self.validate(task)
+        validation = None
+        # After `forget`, a class may have only held-out photos left, and cannot be measured.
+        held = held[
+            self._held_out_counts(task)[held.labels]
+            < followed.labels.bincount().numpy()[held.labels]
+        ]
+        if len(held):
+            unbiased = fit_discriminant(followed.samples(task.classes, without=held))
+            keys, labels = torch.tensor(held.keys), torch.tensor(held.labels)
+            validation = Validation.of(unbiased, self._embeddings(held), keys, labels)
+        self.discriminant = fit_discriminant(followed.samples(task.classes))
+        return validation
+
+    def _embed(self, task: Task, images: ImageSet) -> Tensor:
+        return task.embed(PooledLayers(self.network.backbone), images, dtype=torch.float16)
+
+    def _embeddings(self, images: ImageSet) -> Tensor:
+        return self.followed.embeddings[self.followed.rows_of(images)].float()
+
+    def _directions(self, images: ImageSet) -> Tensor:
+        """The backbone's own embeddings, of length 1, with which the pooled layers end."""
+        width = self.network.backbone.width
+        return self.followed.embeddings[self.followed.rows_of(images), -width:].float()
+
+    def _held_out_counts(self, task: Task) -> np.ndarray:
+        return np.bincount(self.held_out.images.labels, minlength=task.classes)

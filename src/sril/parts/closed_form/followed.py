@@ -1,0 +1,76 @@
+"""Every taught photo's embedding, kept up to date as the network changes without the photo."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sril.data.images import KEY_BYTES, ImageSet, split_keys, surviving
+from sril.networks.classifiers import ROWS_AT_ONCE
+from sril.parts.base import Part
+from sril.parts.closed_form.ridge import solve_ridge
+from sril.parts.closed_form.samples import Samples
+
+_MOST_ANCHORS = 2048
+_DRIFT_PENALTY = 0.1
+"""As a share of an anchor's mean squared distance from the anchors' centre."""
+
+
+class FollowedEmbeddings(Part):
+    embeddings: Tensor
+    """(photos, width), in half precision and in order of arrival."""
+    labels: Tensor
+    keys: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("embeddings", torch.zeros(0, dtype=torch.float16))
+        self.register_buffer("labels", torch.zeros(0, dtype=torch.int64))
+        self.register_buffer("keys", torch.zeros(0, KEY_BYTES, dtype=torch.uint8))
+
+    @property
+    def stored_embeddings(self) -> int:
+        return len(self.labels)
+
+    def add(self, images: ImageSet, embeddings: Tensor) -> None:
+        self.embeddings = torch.cat([self.embeddings, embeddings.half()])
+        self.labels = torch.cat([self.labels, torch.tensor(images.labels)])
+        self.keys = torch.cat([self.keys, torch.tensor(images.keys)])
+
+    def rows_of(self, images: ImageSet) -> Tensor:
+        row_of = {key: row for row, key in enumerate(split_keys(self.keys.numpy()))}
+        return torch.tensor([row_of[key] for key in split_keys(images.keys)], dtype=torch.int64)
+
+    def samples(self, classes: int, without: ImageSet | None = None) -> Samples:
+        kept = np.ones(len(self.labels), bool)
+        if without is not None:
+            kept[self.rows_of(without).numpy()] = False
+        return Samples.of(self.embeddings, self.labels, classes).where(kept)
+
+    def follow(self, anchors: ImageSet, now: Tensor) -> None:
+        """Move to a changed network, under which the photos `anchors` have the embeddings `now`.
+
+        The anchors' change is regressed on their old embeddings, and predicted for the others.
+        """
+        rows, moved = self.rows_of(anchors), self.embeddings.clone()
+        others = torch.from_numpy(np.setdiff1d(np.arange(len(moved)), rows.numpy()))
+        if len(others):
+            fitted = slice(None, None, math.ceil(len(rows) / _MOST_ANCHORS))
+            before = moved[rows[fitted]].float()
+            change, centre = now[fitted].float() - before, before.mean(0)
+            offsets, shift = before - centre, change.mean(0)
+            gram = offsets @ offsets.T
+            penalty = _DRIFT_PENALTY * float(gram.diagonal().mean()) or 1.0
+            shares = solve_ridge(change - shift, gram, penalty)
+            for part in others.split(ROWS_AT_ONCE):
+                old = moved[part].float()
+                moved[part] = (old + shift + (old - centre) @ offsets.T @ shares).half()
+        moved[rows] = now.half()
+        self.embeddings = moved
+
+    def forget(self, new_label_of: np.ndarray, photos: set[bytes]) -> None:
+        labels = new_label_of[self.labels.numpy()]
+        kept = surviving(self.keys.numpy(), labels, photos)
+        self.embeddings, self.keys = self.embeddings[kept], self.keys[kept]
+        self.labels = torch.from_numpy(labels[kept])
