@@ -17,7 +17,7 @@ from sril.conformance.subject import (
 )
 from sril.methods.registry import METHODS
 
-__all__ = ["labelled", "reopened", "same_tensors", "tensors"]
+__all__ = ["SIDE", "labelled", "reopened", "same_tensors", "tensors"]
 
 TRAINED = [name for name, method in METHODS.items() if method.trains_weights]
 FROZEN = [name for name in METHODS if name not in TRAINED]

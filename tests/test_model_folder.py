@@ -163,7 +163,7 @@ def test_one_more_photo_writes_little(learner):
 def test_embeddings_are_read_only_to_learn_and_then_checked(learner):
     learner.save("model")
     for path in Path("model").glob("*.safetensors"):
-        if b"embeddings" in (content := path.read_bytes()):
+        if b"archive.embeddings" in (content := path.read_bytes()):
             path.write_bytes(content[:-2] + b"??")
     loaded = sril.load("model")
     loaded.rename("a", "A")

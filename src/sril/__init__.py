@@ -8,16 +8,29 @@ from sril.version import __version__
 
 if TYPE_CHECKING:
     from sril.conformance import check
+    from sril.estimator import IncrementalClassifier
     from sril.experiments.runner import run
     from sril.experiments.tuning import tune
     from sril.learner.learner import Learner, load
     from sril.reports import report
     from sril.sweeps import sweep
 
-__all__ = ["Learner", "SrilError", "__version__", "check", "load", "report", "run", "sweep", "tune"]
+__all__ = [
+    "IncrementalClassifier",
+    "Learner",
+    "SrilError",
+    "__version__",
+    "check",
+    "load",
+    "report",
+    "run",
+    "sweep",
+    "tune",
+]
 
 # Imported on first use, so that `sril --help` does not wait for torch.
 _HOMES = {
+    "IncrementalClassifier": "sril.estimator",
     "Learner": "sril.learner.learner",
     "check": "sril.conformance",
     "load": "sril.learner.learner",

@@ -69,3 +69,8 @@ def printable(text: object) -> str:
 def as_cell(text: str | None) -> str:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe leads."""
     return ("'" if (text or "").startswith(_FORMULA_STARTS) else "") + printable(text or "")
+
+
+def from_cell(cell: str) -> str:
+    """Without the apostrophe that `as_cell` added, if a spreadsheet has left it there."""
+    return cell.removeprefix("'") if cell[1:].startswith(_FORMULA_STARTS) else cell

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from sril.cli import experiments, export, info, photos, predict, serve, sweeps, upkeep
+from sril.cli import curation, experiments, export, info, photos, predict, serve, sweeps, upkeep
 from sril.errors import SrilError, printable
 from sril.version import __version__
 
@@ -29,6 +29,11 @@ for command in (
     predict.predict,
     photos.evaluate,
     info.info,
+    curation.audit,
+    curation.sort,
+    curation.merge,
+    curation.threshold,
+    curation.rebuild,
     upkeep.forget,
     upkeep.rename,
     upkeep.undo,

@@ -1,9 +1,11 @@
 """`sril info`."""
 
+from pathlib import Path
 from typing import Any
 
 import sril
 from sril.cli.common import AsJson, ModelFolder, print_json, print_table, say
+from sril.data.uploads import UPLOADS, uploaded_photos
 from sril.errors import count
 
 
@@ -17,6 +19,7 @@ def info(model: ModelFolder, as_json: AsJson = False) -> None:
         [
             f"Method: {facts['method']}, on {facts['backbone']} at {facts['image_size']} pixels",
             f"Photos: {_what_is_held(facts)}",
+            *_also_held(facts, model),
             f"Scores: {'by task' if facts['tasks'] else _scores(facts)}",
             f"Undo: {count(facts['undo_steps'], 'step')}",
             "",
@@ -31,6 +34,22 @@ def info(model: ModelFolder, as_json: AsJson = False) -> None:
         (event["time"], event["action"], event.get("photos", "")) for event in facts["history"]
     ]
     print_table([("When", "Action", "Photos"), *events])
+
+
+def _also_held(facts: dict[str, Any], model: Path) -> list[str]:
+    lines = []
+    if paths := facts["stored_paths"]:
+        lines.append(f"Paths: it records where {count(paths, 'photo')} were; exports do not")
+    if uploads := len(uploaded_photos(model)):
+        lines.append(f"Uploads: it does hold {count(uploads, 'photo')}, in {model / UPLOADS}")
+    if threshold := facts["threshold"]:
+        checks = count(facts["threshold_photos"], "photo")
+        lines.append(
+            f"Threshold: {threshold['precision']:g}% precision, at which "
+            f"{threshold['accepted']:.0f}% of answers are accepted; it keeps the hash, path and "
+            f"embedding of {checks} for this"
+        )
+    return lines
 
 
 def _scores(facts: dict[str, Any]) -> str:

@@ -1,7 +1,6 @@
 """`sril learn` and `sril evaluate`."""
 
 from contextlib import nullcontext
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -47,6 +46,9 @@ def learn(
         float | None, typer.Option(help="Refuse an update that costs old classes more points.")
     ] = None,
     skip_bad: SkipBad = False,
+    relabel: Annotated[
+        bool, typer.Option("--relabel", help="Move taught photos that now have another label.")
+    ] = False,
     class_level: ClassLevel = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Say what was found in PHOTOS, and stop.")
@@ -88,14 +90,15 @@ def learn(
                 task=task,
                 max_drop=max_drop,
                 skip_bad=skip_bad,
+                relabel=relabel,
                 class_level=class_level,
                 dry_run=dry_run,
                 on_inventory=None if as_json else lambda inventory: say(inventory.lines()),
             )
-            if verdict.photos:
+            if verdict.changed_the_model:
                 learner.save(model)
     if as_json:
-        print_json({**asdict(verdict), "drop": verdict.drop, "created": created})
+        print_json({**verdict.as_dict(), "created": created})
     else:
         say(str(verdict).split("\n") if dry_run else verdict.lines())
         if not exists:

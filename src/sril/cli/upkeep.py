@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def _editing(model: Path, device: str | None = "cpu") -> Iterator["Learner"]:
+def editing(model: Path, device: str | None = "cpu") -> Iterator["Learner"]:
     from sril.learner import folder
 
     folder.require_model(model)
@@ -34,21 +34,21 @@ def forget(
     device: Device = None,
 ) -> None:
     """Remove classes, photos or a task for good. This also clears the undo history."""
-    with _editing(model, device) as learner:
+    with editing(model, device) as learner:
         summary = learner.forget(*(classes or []), photos=photo or None, task=task)
     say([summary])
 
 
 def rename(model: ModelFolder, old: str, new: str, task: TaskText = None) -> None:
     """Rename a class."""
-    with _editing(model) as learner:
+    with editing(model) as learner:
         learner.rename(old, new, task=task)
     say([f"Renamed {old} to {new}."])
 
 
 def undo(model: ModelFolder) -> None:
-    """Go back to before the last learn or rename."""
-    with _editing(model) as learner:
+    """Go back to before the last learn, rename, merge or threshold."""
+    with editing(model) as learner:
         last = learner.info()["history"][-1]
         learner.undo()
     left = count(len(learner.classes), "class")

@@ -141,6 +141,10 @@ class ImageSet:
         return key_of(self.keys.tobytes() + self.labels.tobytes()).hex()
 
 
+def no_images(side: int) -> ImageSet:
+    return ImageSet.of(np.zeros((0, side, side, 3), np.uint8), np.zeros(0))
+
+
 @dataclass(frozen=True)
 class _Joined:
     first: ImageSet

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Container, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
@@ -12,6 +12,7 @@ import numpy as np
 from sril import progress
 from sril.data import decode
 from sril.data.images import ImageSet, Spool, stack_keys
+from sril.data.places import recorded_path
 from sril.data.preprocessing import Preprocessing
 from sril.data.problems import Problems
 from sril.data.sources import Photo, Photos
@@ -76,6 +77,26 @@ class Loaded:
     class_names: list[str]
     repeats: int = 0
     problems: tuple[str, ...] = ()
+    paths: dict[bytes, str] = field(default_factory=dict)
+    """By key, for every usable file, repeats included."""
+    moves: dict[bytes, str] = field(default_factory=dict)
+    """The new class of each taught photo that is to be relabelled."""
+
+
+class Relabelling(NamedTuple):
+    """Lets a taught photo come under another label."""
+
+    key_at: Mapping[str, bytes]
+    """By recorded path, for a photo whose file is gone."""
+    needs_pixels: bool
+
+
+class _Seen(NamedTuple):
+    name: str
+    label: str
+    path: str | None
+    row: int | None
+    """Its place in the spool, if it is to be learned."""
 
 
 def load_all(photos: Photos, side: int, preprocessing: Preprocessing | None = None) -> Loaded:
@@ -100,37 +121,50 @@ def load_new(
     taught: Mapping[bytes, str],
     skip_bad: bool,
     preprocessing: Preprocessing,
+    relabelling: Relabelling | None = None,
 ) -> Loaded:
     """The photos that are not yet `taught`, once each, in an order that ignores file names."""
-    spool, repeats = Spool(side), 0
-    first_seen: dict[bytes, tuple[int, str, str]] = {}
-    disputed: set[bytes] = set()
-    problems = Problems()
-    for chunk in decoded_chunks(photos, side, "Reading photos", taught, preprocessing):
-        for (_, name, label), key, pixels, problem, cause in chunk:
+    spool, spooled, repeats, problems = Spool(side), 0, 0, Problems()
+    seen, disputed = dict[bytes, _Seen](), set[bytes]()
+    undecoded = () if relabelling and relabelling.needs_pixels else taught
+    for chunk in decoded_chunks(photos, side, "Reading photos", undecoded, preprocessing):
+        for (source, name, label), key, pixels, problem, cause in chunk:
+            path = recorded_path(source)
+            if problem and relabelling and path and path in relabelling.key_at:
+                key, problem = relabelling.key_at[path], None
             if problem:
                 problems.add(problem, cause)
-            elif taught.get(key, label) != label:
+            elif taught.get(key, label) != label and not relabelling:
                 problems.add(
                     f"{name} is labelled {label!r} but was taught as {taught[key]!r}; "
-                    "forget that photo first to relabel it",
+                    "pass --relabel (relabel=True) to move it",
                     "relabelled",
                 )
-            elif key in first_seen and first_seen[key][2] != label:
-                _, twin, twin_label = first_seen[key]
+            elif key in seen and (twin := seen[key]).label != label:
                 disputed.add(key)
-                message = f"{name} ({label!r}) is the same photo as {twin} ({twin_label!r})"
+                message = f"{name} ({label!r}) is the same photo as {twin.name} ({twin.label!r})"
                 problems.add(message, "two labels")
-            elif pixels is None or key in first_seen:
+            elif key in seen or taught.get(key) == label:
                 repeats += 1
+                seen.setdefault(key, _Seen(name, label, path, None))
             else:
-                first_seen[key] = (len(first_seen), name, label)
-                spool.append(pixels)
+                seen[key] = _Seen(name, label, path, None if pixels is None else spooled)
+                if pixels is not None:
+                    spool.append(pixels)
+                    spooled += 1
     problems.report(skip_bad)
-    keys = sorted(first_seen.keys() - disputed)
-    rows, names = [first_seen[key][0] for key in keys], [first_seen[key][2] for key in keys]
-    loaded = _assemble(spool, side, rows, keys, names)
-    return Loaded(loaded.images, loaded.class_names, repeats, tuple(problems.messages))
+    usable = {key: seen[key] for key in sorted(seen.keys() - disputed)}
+    rows = {key: each.row for key, each in usable.items() if each.row is not None}
+    names = [usable[key].label for key in rows]
+    return replace(
+        _assemble(spool, side, list(rows.values()), list(rows), names),
+        repeats=repeats,
+        problems=tuple(problems.messages),
+        paths={key: each.path for key, each in usable.items() if each.path},
+        moves={
+            k: each.label for k, each in usable.items() if taught.get(k, each.label) != each.label
+        },
+    )
 
 
 def _assemble(

@@ -4,13 +4,10 @@ from base64 import b64encode
 from collections import Counter, defaultdict
 from collections.abc import Container
 from dataclasses import asdict, dataclass
-from io import BytesIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from PIL import Image
 
 from sril import progress
 from sril.data.names import require_distinct
@@ -18,12 +15,12 @@ from sril.data.problems import Problems
 from sril.data.sources import Photos
 from sril.errors import SrilError, count
 from sril.learner.calibration import calibration_error
-from sril.pages import require_page_path, write_page
+from sril.learner.tables import as_html
+from sril.pages import require_page_path, thumbnail, write_page
 from sril.runtime.predictor import Predictor
 
 _CONFUSIONS_LISTED = 20
 _PHOTOS_PER_CONFUSION = 8
-_THUMBNAIL_SIDE = 128
 
 
 @dataclass(frozen=True)
@@ -53,6 +50,14 @@ class Evaluation:
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+    def _repr_html_(self) -> str:
+        figures = [[name, value] for name, value in vars(self).items() if isinstance(value, float)]
+        by_class = [
+            [name, self.per_class[name]]
+            for name in sorted(self.per_class, key=self.per_class.__getitem__)
+        ]
+        return as_html([["Figure", "%"], *figures]) + as_html([["Class", "Accuracy"], *by_class])
 
 
 class _Outcome(NamedTuple):
@@ -86,7 +91,7 @@ def evaluate(
         if report and photo.label in classes:
             shown = examples[photo.label, guess.label]
             if len(shown) < (1 if guess.label == photo.label else _PHOTOS_PER_CONFUSION):
-                shown.append((Path(photo.name).name, _thumbnail(pixels)))
+                shown.append((Path(photo.name).name, thumbnail(pixels)))
     problems.report(skip_bad)
     require_distinct([*predictor.classes, *(outcome.label for outcome in outcomes)])
     evaluation = _summarise(outcomes, classes, taught_photos, problems.messages)
@@ -134,9 +139,3 @@ def _auroc(known: list[_Outcome], strangers: list[_Outcome]) -> float:
 
     is_known = [True] * len(known) + [False] * len(strangers)
     return 100 * float(roc_auc_score(is_known, [o.familiarity for o in known + strangers]))
-
-
-def _thumbnail(pixels: np.ndarray) -> bytes:
-    content = BytesIO()
-    Image.fromarray(pixels).resize((_THUMBNAIL_SIDE,) * 2).save(content, "JPEG", quality=80)
-    return content.getvalue()

@@ -14,6 +14,7 @@ from uuid import uuid4
 from filelock import FileLock
 
 from sril import progress
+from sril.data.uploads import UPLOADS
 from sril.errors import SrilError, count, first_line
 from sril.files import PARTIAL_SUFFIX, remove, write_json
 from sril.learner.migrations import migrate
@@ -35,7 +36,7 @@ def holds_model(folder: Path) -> bool:
     if folder.exists() and not folder.is_dir():
         raise SrilError(f"{folder} is a file; a model is a folder")
     names = {entry.name for entry in folder.iterdir()} if folder.exists() else set()
-    if any(not _is_data_file(name) for name in names - _DESKTOP_CLUTTER - {_LOCK, INDEX}):
+    if any(not _is_data_file(name) for name in names - _DESKTOP_CLUTTER - {_LOCK, INDEX, UPLOADS}):
         raise SrilError(f"{folder} holds other files and no model; name a new or empty folder")
     return INDEX in names
 

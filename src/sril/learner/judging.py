@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from sril.data.images import rows_by_class
+from sril.learner.ledger import UNMEASURED
 from sril.learner.verdict import ENOUGH_PHOTOS, WEAK_BELOW, ClassLoss, Interval, Verdict, WeakClass
 
-UNMEASURED = -1
 _Z = 1.96
 _FEWEST_LOST = 3
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sril.learner.acceptance import Checks
+
 Entry = dict[str, Any]
 Tensors = dict[str, Tensor]
 
@@ -56,12 +58,19 @@ def _keep_the_discriminants_familiarity(entry: Entry, tensors: Tensors) -> None:
             tensors[f"{owner}.powers"] = torch.tensor([0.25, 0.0] if classes else [])
 
 
+def _add_paths_and_checks(entry: Entry, tensors: Tensors) -> None:
+    photos = len(tensors.get("taught.labels", ()))
+    tensors["taught.paths"] = torch.zeros(photos, dtype=torch.uint8)
+    tensors.update(Checks().state_dict(prefix="checks."))
+
+
 _STEPS = [
     # From format 1 to 2.
     [
         _name_the_preprocessing,
         _drop_forgotten_descriptors,
         _archive_embeddings,
+        _add_paths_and_checks,
         _keep_the_discriminants_familiarity,
     ],
 ]

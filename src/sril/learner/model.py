@@ -1,6 +1,8 @@
 """A method with its class names and its list of photos: the state that each verb changes."""
 
 import time
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import compress
@@ -10,15 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sril.data.images import KEY_BYTES, ImageSet, split_keys, surviving
+from sril.data.images import ImageSet, no_images, split_keys, surviving
 from sril.data.names import require_distinct
 from sril.data.preprocessing import Preprocessing
 from sril.errors import SrilError
 from sril.learner import descriptors
+from sril.learner.acceptance import Checks, Threshold, fit_threshold
 from sril.learner.calibration import Calibration, calibrate
-from sril.learner.judging import UNMEASURED, judge
+from sril.learner.judging import judge
+from sril.learner.ledger import UNMEASURED, Taught
 from sril.learner.migrations import without_tasks_but
 from sril.learner.state import KnownTask, Record, State, put_tensors, tensors_of
+from sril.learner.tensor_files import is_archived
 from sril.learner.verdict import Verdict
 from sril.methods.base import MethodSettings
 from sril.methods.registry import method_named
@@ -26,25 +31,12 @@ from sril.networks.backbone import Backbone
 from sril.networks.catalogue import empty_backbone, new_backbone
 from sril.networks.classifiers import Classifier
 from sril.networks.sharing import frozen_weights
+from sril.parts.closed_form.samples import Remembered
 from sril.parts.validation import Validation
 from sril.runtime.tasks import tidy
 from sril.training.loop import Trainer
 from sril.training.randomness import seeded
 from sril.training.task import Identity, Task
-
-
-class _Taught(nn.Module):
-    """Each photo ever taught: its hash, its class, and its last unfitted prediction."""
-
-    keys: Tensor
-    labels: Tensor
-    predicted: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.register_buffer("keys", torch.zeros(0, KEY_BYTES, dtype=torch.uint8))
-        self.register_buffer("labels", torch.zeros(0, dtype=torch.int64))
-        self.register_buffer("predicted", torch.zeros(0, dtype=torch.int64))
 
 
 class View(NamedTuple):
@@ -69,7 +61,8 @@ class Model(nn.Module):
         kind = method_named(record.method)
         self.record = record
         self.method = kind(kind.Settings.parse(record.settings), backbone)
-        self.taught = _Taught()
+        self.taught = Taught()
+        self.checks = Checks()
 
     @classmethod
     def new(
@@ -110,7 +103,10 @@ class Model(nn.Module):
         if not self.method.trains_weights:
             return tensors
         frozen = frozen_weights(self)
-        return {name: t if name in frozen else t.clone() for name, t in tensors.items()}
+        return {
+            name: t if name in frozen or is_archived(name) else t.clone()
+            for name, t in tensors.items()
+        }
 
     def find_task(self, descriptor: Any, may_be_new: bool = False) -> int | None:
         """A new task's index is the one that it will get."""
@@ -141,20 +137,34 @@ class Model(nn.Module):
         return dict(zip(split_keys(self.taught.keys[rows].numpy()), names, strict=True))
 
     def learn(
-        self, images: ImageSet, names: list[str], trainer: Trainer, descriptor: Any = None
+        self,
+        images: ImageSet,
+        names: list[str],
+        trainer: Trainer,
+        descriptor: Any = None,
+        moves: Mapping[bytes, str] | None = None,
+        action: str = "learn",
     ) -> Verdict:
-        """One turn of learning. `images` are labelled by position in `names`."""
-        started, known = time.monotonic(), self.record.classes
+        """One turn of learning. `images` are labelled by position in `names`.
+
+        `moves` gives taught photos a new class. `images` may hold those photos too.
+        """
+        started, moves = time.monotonic(), moves or {}
         index = self.find_task(descriptor, may_be_new=True)
-        label_of = {known[label]: label for label in self.labels_in(index)}
-        added = [name for name in names if name not in label_of]
+        known = self._classes_left_after(moves)
+        in_task = range(len(known)) if index is None else self.labels_in(index)
+        label_of = {known[label]: label for label in in_task}
+        added = [name for name in dict.fromkeys([*names, *moves.values()]) if name not in label_of]
         label_of |= {name: label for label, name in enumerate(added, len(known))}
         classes = (*known, *added)
         require_distinct(classes)
         self.method.settings.require_room_for(len(classes))
-        images = images.relabelled(np.array([label_of[name] for name in names]))
-        task = Task(images, len(known), len(classes), self.record.tasks, self.record.seed, trainer)
-        task.largest_batch = self.method.settings.largest_batch
+        images = new = images.relabelled(np.array([label_of[name] for name in names], np.int64))
+        if moves:
+            new = images[surviving(images.keys, images.labels, set(moves))]
+            labels = {key: label_of[name] for key, name in moves.items()}
+            images = self._relabel(labels, classes, images, self.task(trainer, len(known)))
+        task = self.task(trainer, len(known), images, len(classes))
         known_tasks, facts = self.record.known_tasks, {}
         if index is not None:
             if index == len(known_tasks):
@@ -166,18 +176,20 @@ class Model(nn.Module):
             validation = self.method.learn(task)
 
         taught = self.taught
-        taught.keys = torch.cat([taught.keys, torch.from_numpy(images.keys)])
-        taught.labels = torch.cat([taught.labels, torch.from_numpy(images.labels)])
-        before = np.concatenate([taught.predicted.numpy(), np.full(len(images), UNMEASURED)])
+        taught.append(new.keys, new.labels)
+        # A class that a relabelling made has no earlier accuracy.
+        before = np.where(taught.labels.numpy() < len(known), taught.predicted.numpy(), UNMEASURED)
         self.note(
-            "learn",
+            action,
             {"classes": classes, "tasks": task.number + 1, "known_tasks": known_tasks},
             **facts,
-            photos=len(images),
+            **({"relabelled": len(moves)} if moves else {}),
+            photos=len(new),
             added_classes=len(added),
             seconds=time.monotonic() - started,
             stages=task.stages,
         )
+        self._update_checks(task)
         groups = self._take_validation(validation, index)
         verdict = judge(
             taught.labels.numpy(),
@@ -190,11 +202,49 @@ class Model(nn.Module):
         )
         return replace(
             verdict,
-            photos=len(images),
+            photos=len(new),
+            relabelled=len(moves),
+            threshold=self.record.threshold.model_dump() if self.record.threshold else None,
             calibrated=self._calibration(index).photos > 0,
             task=facts.get("task"),
             other_tasks=max(len(known_tasks) - 1, 0),
         )
+
+    def _classes_left_after(self, moves: Mapping[bytes, str]) -> tuple[str, ...]:
+        if not moves:
+            return self.record.classes
+        left = set((self.class_of_each_photo() | dict(moves)).values())
+        if not (classes := tuple(name for name in self.record.classes if name in left)):
+            raise SrilError("that would replace every class; use `rename`, or teach a new model")
+        return classes
+
+    def _relabel(
+        self, moves: dict[bytes, int], classes: tuple[str, ...], images: ImageSet, task: Task
+    ) -> ImageSet:
+        """Returns `images`, and the method's own copies of any other moved photos."""
+        taught, label_of = self.taught, {name: label for label, name in enumerate(classes)}
+        new_label_of = np.array([label_of.get(name, -1) for name in self.record.classes])
+        if (held := self.method.held_images()) is not None:
+            wanted = moves.keys() - set(split_keys(images.keys))
+            held = held[~surviving(held.keys, held.labels, wanted)]
+            labels = np.array([moves[key] for key in split_keys(held.keys)], np.int64)
+            images = images + replace(held, labels=labels)
+        if self.method.trains_weights and (unseen := set(moves.values()) - set(images.labels)):
+            raise SrilError(
+                f"the method {self.record.method} has no copy of the photos that would move to "
+                f"{classes[min(unseen)]!r}; teach their files with --relabel, or `rebuild` it"
+            )
+        self.method.relabel(new_label_of, moves, task)
+
+        # Whatever named an emptied class now names the one that took most of its photos.
+        old, keys = taught.labels.numpy(), taught.key_list()
+        labels = np.array(list(map(moves.get, keys, new_label_of[old].tolist())))
+        for emptied in np.flatnonzero(new_label_of < 0):
+            new_label_of[emptied] = Counter(labels[old == emptied]).most_common(1)[0][0]
+        taught.labels = torch.from_numpy(labels)
+        taught.predicted = torch.from_numpy(np.append(new_label_of, UNMEASURED))[taught.predicted]
+        self.checks.keep(np.ones(len(self.checks), bool), new_label_of)
+        return images
 
     def forget(self, labels: set[int], photos: set[bytes], trainer: Trainer) -> tuple[int, int]:
         """Remove classes, photos, and whatever that empties; returns how many of the first two."""
@@ -207,13 +257,11 @@ class Model(nn.Module):
         new_label_of = np.where(kept, kept.cumsum() - 1, -1)
         classes = tuple(compress(record.classes, kept))
         tasks = [t for i, t in enumerate(record.known_tasks) if kept[self.labels_in(i)].any()]
-        no_images = ImageSet.of(np.zeros((0, 1, 1, 3), np.uint8), np.zeros(0))
-        task = Task(no_images, len(classes), len(classes), record.tasks, record.seed, trainer)
-        task.largest_batch = self.method.settings.largest_batch
-        validation = self.method.forget(new_label_of, photos, task)
+        validation = self.method.forget(new_label_of, photos, self.task(trainer, len(classes)))
 
-        self.taught.keys = self.taught.keys[stays]
-        self.taught.labels = torch.from_numpy(new_label_of[taught_labels[stays]])
+        self.taught.keep(stays, new_label_of)
+        check_labels = new_label_of[self.checks.labels.numpy()]
+        self.checks.keep(surviving(self.checks.keys.numpy(), check_labels, photos), new_label_of)
         gone, removed = int((~stays).sum()), int((~kept).sum())
         history = without_tasks_but(record.history, {task.descriptor for task in tasks})
         self.record = record.model_copy(update={"history": history})
@@ -221,6 +269,39 @@ class Model(nn.Module):
         self.note("forget", changes, photos=gone, removed_classes=removed)
         self._take_validation(validation, None)
         return gone, removed
+
+    def set_threshold(
+        self, precision: float, images: ImageSet | None, paths: dict[bytes, str], trainer: Trainer
+    ) -> None:
+        """`images` replace the check photos. A `precision` of 0 removes those and the threshold."""
+        task = self.task(trainer)
+        if images is not None or not precision:
+            self.checks = Checks()
+        if images is not None and precision:
+            self.checks.append(images.keys, images.labels)
+            self.checks.record_paths(paths)
+            self.checks.embeddings = task.embed(self.method.encoder(), images, dtype=torch.float16)
+        self.note("threshold", {"threshold": Threshold(precision=precision) if precision else None})
+        self._take_validation(self.method.refit_and_validate(task), None)
+
+    def remembered(self, trainer: Trainer) -> Remembered | None:
+        return self.method.remembered(self.task(trainer))
+
+    def task(
+        self,
+        trainer: Trainer,
+        known_classes: int | None = None,
+        images: ImageSet | None = None,
+        classes: int | None = None,
+    ) -> Task:
+        """By default, one that brings no images and leaves the classes as they are."""
+        record, known = self.record, len(self.record.classes)
+        known = known if known_classes is None else known_classes
+        if images is None:
+            images = no_images(record.backbone.image_size)
+        task = Task(images, known, classes or known, record.tasks, record.seed, trainer)
+        task.largest_batch = self.method.settings.largest_batch
+        return task
 
     def note(self, action: str, changes: dict[str, Any], **facts: Any) -> None:
         """Change the record, and add the event to its history."""
@@ -234,6 +315,19 @@ class Model(nn.Module):
     def _photos_in(self, task: int | None) -> np.ndarray:
         return np.flatnonzero(np.isin(self.taught.labels.numpy(), self.labels_in(task)))
 
+    def _update_checks(self, task: Task) -> None:
+        """After learning, some may have been taught, and a trained network sees all anew."""
+        checks, record = self.checks, self.record
+        if len(checks):
+            taught = set(self.taught.key_list())
+            untaught = surviving(checks.keys.numpy(), checks.labels.numpy(), taught)
+            if not untaught.all():
+                checks.keep(untaught, np.arange(task.classes))
+        if len(checks) and self.method.trains_weights:
+            images = checks.read_again(record.classes, task.images.side, record.preprocessing)
+            if len(images):
+                checks.embeddings = task.embed(self.method.encoder(), images, dtype=torch.float16)
+
     def _take_validation(self, validation: Validation | None, task: int | None) -> np.ndarray:
         """Keep its predictions and calibrate on it. Returns each measured photo's group."""
         predicted = torch.full_like(self.taught.labels, UNMEASURED)
@@ -246,8 +340,15 @@ class Model(nn.Module):
         self.taught.predicted = predicted
         changes: dict[str, Any] = {}
         if not self.method.needs_identity:
-            rough = next(iter(self.method.classifiers().values())).rough_temperature
-            changes["calibration"] = calibrate(validation, rough)
+            classifier = next(iter(self.method.classifiers().values()))
+            calibration = calibrate(validation, classifier.rough_temperature)
+            if threshold := self.record.threshold:
+                evidence = self.checks.validation(classifier), validation
+                least, changes["threshold"] = fit_threshold(
+                    threshold.precision, calibration, *evidence
+                )
+                calibration = calibration.model_copy(update={"accept_from": least})
+            changes["calibration"] = calibration
         # A task's held-out photos are not kept, so its calibration stands until there are more.
         elif task is not None and (calibration := calibrate(validation, 1.0)).photos:
             tasks = list(self.record.known_tasks)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from sril.data.preprocessing import Preprocessing
+from sril.learner.acceptance import Threshold
 from sril.learner.calibration import Calibration
 from sril.networks.backbone import BackboneSpec
 from sril.settings import Settings
@@ -29,6 +30,7 @@ class Record(Settings):
     tasks: int = 0
     """How many times it has learned."""
     calibration: Calibration = Calibration()
+    threshold: Threshold | None = None
     known_tasks: tuple[KnownTask, ...] = ()
     history: tuple[dict[str, Any], ...] = ()
 

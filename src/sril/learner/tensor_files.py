@@ -18,8 +18,8 @@ _Identity = frozenset[tuple[str, int, tuple[int, ...]]]
 
 
 def is_archived(tensor_name: str) -> bool:
-    """What a method keeps under `archive` is large, and is read only to learn or to forget."""
-    return tensor_name.startswith("method.archive.")
+    """Stored embeddings are large, and prediction does without them."""
+    return tensor_name.startswith(("method.archive.", "checks.embeddings"))
 
 
 class _Known(NamedTuple):

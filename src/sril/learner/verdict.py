@@ -1,8 +1,11 @@
 """What an update did to old and new classes, and its wording. `judging` measures it."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from html import escape
+from typing import Any
 
 from sril.errors import SrilError, count
+from sril.learner.acceptance import Threshold
 from sril.learner.inventory import Inventory
 from sril.learner.listing import listed
 
@@ -44,6 +47,10 @@ class Verdict:
     added_classes: list[str] = field(default_factory=list)
     old_classes: int = 0
     repeats: int = 0
+    relabelled: int = 0
+    """Taught photos that moved to another class."""
+    recorded_paths: int = 0
+    """Taught photos whose path was missing or out of date, and is now recorded."""
     skipped: list[str] = field(default_factory=list)
     inventory: Inventory | None = None
     dry_run: bool = False
@@ -62,6 +69,8 @@ class Verdict:
     """Measured and not weak, but taught from too few photos for that to mean much."""
     unmeasured_classes: list[str] = field(default_factory=list)
     calibrated: bool = False
+    threshold: dict[str, float] | None = None
+    """The fields of the model's `Threshold`, if it has one, as refitted."""
     task: str | None = None
     other_tasks: int = 0
     """They cannot be measured, and the figures above leave them out."""
@@ -73,20 +82,37 @@ class Verdict:
             return None
         return self.old_accuracy_before - self.old_accuracy
 
+    @property
+    def changed_the_model(self) -> bool:
+        return bool(self.photos or self.relabelled or self.recorded_paths)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "drop": self.drop}
+
     def lines(self) -> list[str]:
         if self.dry_run:
             return ["This was a dry run, so nothing was learned."]
         repeats = f" Passed over {count(self.repeats, 'repeated photo')}." if self.repeats else ""
-        if not self.photos:
-            return [f"Nothing new to learn, so the model is unchanged.{repeats}"]
+        if self.recorded_paths:
+            repeats += f" Recorded the paths of {count(self.recorded_paths, 'taught photo')}."
+        if not self.photos and not self.relabelled:
+            unchanged = "" if self.recorded_paths else ", so the model is unchanged"
+            return [f"Nothing new to learn{unchanged}.{repeats}"]
         added = count(len(self.added_classes), "new class")
         task = "" if self.task is None else f" for {self.task!r}"
-        learned = f"Learned {count(self.photos, 'photo')}{task}, with {added}.{repeats}"
+        done = {"learned": self.photos, "relabelled": self.relabelled}
+        what = " and ".join(f"{verb} {count(n, 'photo')}" for verb, n in done.items() if n)
+        learned = f"{what.capitalize()}{task}, with {added}.{repeats}"
         others = f"Not measured: {count(self.other_tasks, 'other task')}; use `evaluate --task`."
         return [learned, *self.findings(), *([others] if self.other_tasks else [])]
 
     def findings(self) -> list[str]:
-        return [*self._accuracies(), *self._doubts(), *([] if self.calibrated else [_UNCALIBRATED])]
+        lines = [
+            *self._accuracies(),
+            *self._doubts(),
+            *([] if self.calibrated else [_UNCALIBRATED]),
+        ]
+        return lines + (Threshold.parse(self.threshold).lines() if self.threshold else [])
 
     def _accuracies(self) -> list[str]:
         if not self.measured_by:
@@ -115,6 +141,9 @@ class Verdict:
 
     def __str__(self) -> str:
         return "\n".join([*(self.inventory.lines() if self.inventory else []), *self.lines()])
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{escape(str(self))}</pre>"
 
     def require_drop_at_most(self, limit: float) -> None:
         """Refuse if the old classes together, or clearly one of them alone, would lose more."""

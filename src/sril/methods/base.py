@@ -1,18 +1,24 @@
 """What a method is: parts, and the order of its stages."""
 
 from collections.abc import Iterator, Mapping
+from functools import reduce
+from operator import add
 from os import PathLike, fspath
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from pydantic import Field, field_validator
 from torch import Tensor, nn
 
+from sril.data.images import ImageSet
 from sril.methods.plugin import Offer, Plugin
 from sril.networks.backbone import LARGEST_IMAGE_SIZE, Backbone
 from sril.networks.classifiers import Classifier
 from sril.parts.base import Part, PartSettings
+from sril.parts.closed_form.samples import Remembered, Samples
 from sril.parts.hold_out import HoldOutSettings
+from sril.parts.memory import Memory
 from sril.parts.optimisation import TrainingSettings
 from sril.parts.validation import Validation
 from sril.training.task import Task
@@ -81,6 +87,34 @@ class Method(nn.Module):
         for part in self.parts():
             part.forget(new_label_of, photos)
         return None
+
+    def relabel(self, new_label_of: np.ndarray, moves: Mapping[bytes, int], task: Task) -> None:
+        """Renumber the classes as `forget` does, and give photos the labels in `moves`.
+
+        `learn` follows. By default the photos are forgotten, and `learn` is given those that are
+        still to be had.
+        """
+        self.forget(new_label_of, set(moves), task)
+
+    def refit_and_validate(self, task: Task) -> Validation | None:
+        """What `learn` would return now, if the photos that it rests on are kept."""
+        return None
+
+    def held_images(self) -> ImageSet | None:
+        """The images in all of its memories, once each."""
+        held = [part.images for part in self.parts() if isinstance(part, Memory) and len(part)]
+        if not held:
+            return None
+        images = reduce(add, held)
+        return images[np.unique(images.keys, axis=0, return_index=True)[1]]
+
+    def remembered(self, task: Task) -> Remembered | None:
+        """What `encoder` gives for the taught photos that it has kept something of."""
+        if (images := self.held_images()) is None:
+            return None
+        embeddings = task.embed(self.encoder(), images)
+        samples = Samples.of(embeddings, torch.from_numpy(images.labels), task.classes)
+        return Remembered(images.keys, samples, (self.trained_backbone() or samples).width)
 
     def make_room(self, tensors: Mapping[str, Tensor]) -> None:
         """Before saved `tensors` are put in, build the modules that learning would have added."""

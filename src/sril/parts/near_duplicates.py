@@ -16,7 +16,7 @@ MOST_CLUSTERED = 1000
 _ENOUGH_TO_VALIDATE = 4000
 _ENOUGH_OF_A_CLASS = 10
 # Photos are one shot if they are closer than either share of the typical distance between photos.
-_SHARE_OF_ALL = 0.1
+SAME_SHOT = 0.1
 _SHARE_OF_CLASS = 0.3
 
 
@@ -37,7 +37,7 @@ def similar_groups(embeddings: Tensor, typical: float, group_size: int) -> list[
     sample = unit(embeddings[:MOST_CLUSTERED].float())
     groups = np.zeros(len(sample), np.int64)
     if len(sample) > 1:
-        same_shot = max(_SHARE_OF_ALL * typical, _SHARE_OF_CLASS * typical_distance(sample))
+        same_shot = max(SAME_SHOT * typical, _SHARE_OF_CLASS * typical_distance(sample))
         groups = fcluster(linkage(torch.pdist(sample).numpy()), same_shot, "distance") - 1
     shots, wanted = int(groups.max()) + 1, max(FOLDS, len(sample) // group_size)
     if shots > wanted:
@@ -52,18 +52,20 @@ def similar_groups(embeddings: Tensor, typical: float, group_size: int) -> list[
     return sorted(members, key=lambda rows: rows[0])
 
 
-def assign_folds(groups: np.ndarray, labels: np.ndarray, keys: np.ndarray) -> np.ndarray:
+def assign_folds(
+    groups: np.ndarray, labels: np.ndarray, keys: np.ndarray, every_photo: bool = False
+) -> np.ndarray:
     """Each photo's fold, given its group's number within its class.
 
-    A class with a single group cannot be measured, and is always fitted. So are most groups of
-    large classes once there are photos enough, which keeps the cost level and every class in.
+    A class with a single group cannot be measured, and is always fitted. Unless `every_photo`, so
+    are most groups of large classes once there are photos enough. That keeps the cost level.
     """
     folds, quota = np.full(len(labels), ALWAYS_FITTED), _quota(np.bincount(labels))
     for rows in rows_by_class(labels).values():
         members = list(rows_by_class(groups[rows]).values())
         if len(members) == 1:
             continue
-        if len(rows) > quota:
+        if len(rows) > quota and not every_photo:
             members.sort(key=lambda group: len(group) > quota)
             members = members[: np.searchsorted(np.cumsum(list(map(len, members))), quota) + 1]
         # Starting from a hash spreads the classes' largest groups over the folds.

@@ -1,5 +1,6 @@
 """What a method reports for the verdict and the calibration."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import torch
@@ -32,3 +33,7 @@ class Validation(NamedTuple):
             parts.append((best.indices[:, 0], best.values, familiarity))
         predicted, top_logits, familiarity = map(torch.cat, zip(*parts, strict=True))
         return cls(keys, labels, predicted, top_logits, familiarity, torch.arange(len(labels)))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Validation"]) -> "Validation | None":
+        return cls(*map(torch.cat, zip(*parts, strict=True))) if parts else None

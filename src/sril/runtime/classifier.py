@@ -24,6 +24,7 @@ class Classifier:
         any_task = self._model.predictor(next(iter(self._model.tasks), None))
         self.image_size = any_task.image_size
         self.preprocessing = any_task.preprocessing
+        self.has_threshold = any_task.accept_from is not None
 
     @property
     def classes(self) -> list[str]:

@@ -49,15 +49,12 @@ class Predictor:
         return (prediction for _, prediction in self.with_photos(photos, top))
 
     def with_photos(self, photos: Photos, top: int) -> Iterator[tuple[Decoded, Prediction]]:
-        for chunk in decoded_chunks(photos, self.image_size, "Predicting", (), self.preprocessing):
+        for chunk in self.decoded(photos):
             usable = [decoded.pixels for decoded in chunk if decoded.pixels is not None]
-            predictions = iter(self.predict_pixels(usable, top))
-            for decoded in chunk:
-                path = decoded.photo.name if hasattr(decoded.photo.source, "read_bytes") else None
-                if decoded.problem:
-                    yield decoded, Prediction(path, error=decoded.problem)
-                else:
-                    yield decoded, replace(next(predictions), path=path)
+            yield from paired(chunk, self.predict_pixels(usable, top))
+
+    def decoded(self, photos: Photos) -> Iterator[list[Decoded]]:
+        return decoded_chunks(photos, self.image_size, "Predicting", (), self.preprocessing)
 
     def predict_pixels(self, pixels: Pixels, top: int) -> list[Prediction]:
         require_top(top)
@@ -77,6 +74,17 @@ class Predictor:
         return Prediction(
             None, *best[0], bool(unknown), best, float(familiarity), accepted=accepted
         )
+
+
+def paired(chunk: list[Decoded], made: list[Prediction]) -> Iterator[tuple[Decoded, Prediction]]:
+    """Each photo with its path and its prediction or error. `made` has only the usable ones'."""
+    predictions = iter(made)
+    for decoded in chunk:
+        path = decoded.photo.name if hasattr(decoded.photo.source, "read_bytes") else None
+        if decoded.problem:
+            yield decoded, Prediction(path, error=decoded.problem)
+        else:
+            yield decoded, replace(next(predictions), path=path)
 
 
 def require_top(top: int) -> None:

@@ -8,6 +8,7 @@ from sril.data.manifest.columns import Table, as_table
 from sril.data.manifest.labels import labelled_rows
 from sril.data.manifest.locate import locate
 from sril.data.manifest.rows import MANIFEST_SUFFIXES, read_rows
+from sril.data.manifest.sorted_sheet import is_sorted_sheet, labelled_part
 from sril.data.splits import Split
 
 __all__ = ["MANIFEST_SUFFIXES", "read_manifest"]
@@ -22,6 +23,8 @@ def read_manifest(
     rows, warnings = read_rows(file)
     table = as_table(str(file), rows)
     require_few_enough(len(table.records))
+    if is_sorted_sheet(table):
+        table = labelled_part(table)
     columns, is_one_hot = _label_columns(file.name.casefold(), table, must_name_labels)
     chosen = labelled_rows(table, columns, is_one_hot, split, known_classes)
     for row, _ in chosen.rows:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sril.data.images import KEY_BYTES, rows_by_class, surviving
+from sril.data.images import KEY_BYTES, rows_by_class, split_keys, surviving
 from sril.methods.base import Method, MethodSettings
 from sril.networks.backbone import Backbone
 from sril.networks.catalogue import DEFAULT_VIT
@@ -19,7 +19,7 @@ from sril.networks.classifiers import ROWS_AT_ONCE, Classifier
 from sril.networks.encoders import PooledLayers, UnitEmbedding
 from sril.networks.sharing import freeze
 from sril.parts.closed_form.archive import Embeddings
-from sril.parts.closed_form.samples import Samples
+from sril.parts.closed_form.samples import Remembered, Samples
 from sril.parts.near_duplicates import (
     FOLDS,
     MOST_CLUSTERED,
@@ -75,12 +75,23 @@ class Frozen(Method):
         raise NotImplementedError
 
     def learn(self, task: Task) -> Validation | None:
-        images = task.images[_by_hash(task.images.keys)]
-        self.archive.embeddings.append(task.embed(self.encoder(), images, dtype=torch.float16))
-        self.keys = torch.cat([self.keys, torch.from_numpy(images.keys)])
-        self.labels = torch.cat([self.labels, torch.from_numpy(images.labels)])
-        self.groups = nn.functional.pad(self.groups, (0, len(images)), value=_UNGROUPED)
-        return self._refit_and_validate(task)
+        if len(images := task.images[_by_hash(task.images.keys)]):
+            embeddings = task.embed(self.encoder(), images, dtype=torch.float16)
+            self.archive.embeddings.append(embeddings)
+            self.keys = torch.cat([self.keys, torch.from_numpy(images.keys)])
+            self.labels = torch.cat([self.labels, torch.from_numpy(images.labels)])
+            self.groups = nn.functional.pad(self.groups, (0, len(images)), value=_UNGROUPED)
+        return self.refit_and_validate(task)
+
+    def relabel(self, new_label_of: np.ndarray, moves: Mapping[bytes, int], task: Task) -> None:
+        keys, unmoved = split_keys(self.keys.numpy()), new_label_of[self.labels.numpy()].tolist()
+        self.labels = torch.tensor(list(map(moves.get, keys, unmoved)))
+        self.groups = torch.full_like(self.groups, _UNGROUPED)
+
+    def remembered(self, task: Task) -> Remembered:
+        order = _by_hash(self.keys.numpy())
+        stored = Samples.of(self.archive.embeddings, self.labels, task.classes)
+        return Remembered(self.keys.numpy()[order], stored.where(order), self.backbone.width)
 
     def forget(self, new_label_of: np.ndarray, photos: set[bytes], task: Task) -> Validation | None:
         labels, order = new_label_of[self.labels.numpy()], _by_hash(self.keys.numpy())
@@ -88,7 +99,7 @@ class Frozen(Method):
         self.archive.embeddings.keep(kept)
         self.keys, self.labels = self.keys[kept], torch.from_numpy(labels[kept])
         self.groups = self.groups.new_full((len(kept),), _UNGROUPED)
-        return self._refit_and_validate(task)
+        return self.refit_and_validate(task)
 
     def make_room(self, tensors: Mapping[str, Tensor]) -> None:
         self.archive.embeddings.make_room(tensors, "archive.embeddings.")
@@ -105,7 +116,7 @@ class Frozen(Method):
         return len(self.labels)
 
     @torch.no_grad()
-    def _refit_and_validate(self, task: Task) -> Validation | None:
+    def refit_and_validate(self, task: Task) -> Validation | None:
         order, stored = _by_hash(self.keys.numpy()), self.archive.embeddings
         self._regroup(order)
         labels, groups = self.labels[order], self.groups[order]
@@ -120,7 +131,7 @@ class Frozen(Method):
                 for rows in samples.rows[held].split(ROWS_AT_ONCE):
                     part = Validation.of(unbiased, stored[rows], self.keys[rows], self.labels[rows])
                     parts.append(part._replace(groups=self.groups[rows]))
-        return Validation(*map(torch.cat, zip(*parts, strict=True))) if parts else None
+        return Validation.joined(parts)
 
     def _regroup(self, order: np.ndarray) -> None:
         """Find the near-duplicates in each class that has new photos."""

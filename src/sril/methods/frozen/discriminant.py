@@ -1,6 +1,6 @@
 """The default for photos: the discriminant of every photo's pooled layers, on a frozen backbone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Literal
 
 import numpy as np
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from sril.methods.frozen.base import Frozen, FrozenSettings
 from sril.networks.backbone import Backbone
 from sril.networks.classifiers import Classifier, Discriminant
-from sril.parts.closed_form.covariance import FactoredScatter, Moments
-from sril.parts.closed_form.discriminant import are_few, discriminant, fit_discriminant, sum_up
+from sril.parts.closed_form.covariance import Moments
+from sril.parts.closed_form.discriminant import fitter, sum_up
 from sril.parts.closed_form.samples import Samples
 from sril.parts.validation import Validation
 from sril.training.task import Task
@@ -75,18 +75,9 @@ class SharedCovariance(Frozen):
         self.archive.totals = RunningTotals()
         return super().forget(new_label_of, photos, task)
 
+    def relabel(self, new_label_of: np.ndarray, moves: Mapping[bytes, int], task: Task) -> None:
+        self.archive.totals = RunningTotals()
+        super().relabel(new_label_of, moves, task)
+
     def fitter(self, samples: Samples, seed: int) -> Callable[[np.ndarray], Classifier]:
-        shrinkage = self.settings.shrinkage
-        if are_few(samples):
-            return lambda held: fit_discriminant(samples.where(~held), shrinkage)
-        moments, scatter = self.archive.totals.of_all(samples)
-        factored = FactoredScatter.of(scatter, moments.freedom, shrinkage)
-
-        def fit_without(held: np.ndarray) -> Classifier:
-            if not held.any():
-                return discriminant(moments, factored.whitening())
-            left_out = samples.where(held)
-            remaining, rows = moments.added(left_out.embeddings(), left_out.labels, sign=-1)
-            return discriminant(remaining, factored.whitening(without=rows))
-
-        return fit_without
+        return fitter(samples, self.settings.shrinkage, self.archive.totals.of_all)

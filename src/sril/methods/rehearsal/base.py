@@ -157,7 +157,7 @@ class Rehearsal(Method):
                 wrapped.enter_context(plugin.wrap_task(task))
             self.train_task(task)
             self.update_memory(task)
-        return self._refit_and_validate(task)
+        return self.refit_and_validate(task)
 
     def update_memory(self, task: Task) -> None:
         self.memory.store(self.exemplars(task))
@@ -165,10 +165,10 @@ class Rehearsal(Method):
     def forget(self, new_label_of: np.ndarray, photos: set[bytes], task: Task) -> Validation | None:
         super().forget(new_label_of, photos, task)
         self.network.head.keep_classes(torch.from_numpy(np.flatnonzero(new_label_of >= 0)))
-        return self._refit_and_validate(task)
+        return self.refit_and_validate(task)
 
     @torch.no_grad()
-    def _refit_and_validate(self, task: Task) -> Validation | None:
+    def refit_and_validate(self, task: Task) -> Validation | None:
         self.nearest_mean, self.discriminant = NearestMean(), Discriminant()
         if len(self.memory):
             self.fit_to_exemplars(task)

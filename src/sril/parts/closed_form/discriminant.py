@@ -5,6 +5,9 @@ Linear discriminant analysis charges a class for its length, and so loses the sm
 each length is corrected for the noise that the class's size implies.
 """
 
+from collections.abc import Callable
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,7 +65,7 @@ def _separating_axes(offsets: Tensor, directions: Tensor) -> Tensor:
     return (directions.T @ (rotation * scale)).float()
 
 
-def are_few(samples: Samples) -> bool:
+def _are_few(samples: Samples) -> bool:
     """Whether the samples' Gram matrix is much smaller than their scatter."""
     return 2 * len(samples) <= samples.width
 
@@ -76,12 +79,38 @@ def sum_up(samples: Samples, moments: Moments, scatter: Tensor) -> Moments:
     return moments
 
 
-def fit_discriminant(samples: Samples, shrinkage: float | None = None) -> Discriminant:
-    if are_few(samples):
-        labelled = samples.embeddings(), samples.labels, samples.classes
-        return discriminant(*whitening_of_few(*labelled, shrinkage))
+def totals_of(samples: Samples) -> tuple[Moments, Tensor]:
+    """The moments and the scatter."""
     scatter = torch.zeros(samples.width, samples.width)
-    moments = sum_up(samples, Moments.empty(samples.classes, samples.width), scatter)
-    return discriminant(
-        moments, FactoredScatter.of(scatter, moments.freedom, shrinkage).whitening()
-    )
+    return sum_up(samples, Moments.empty(samples.classes, samples.width), scatter), scatter
+
+
+def fit_discriminant(samples: Samples, shrinkage: float | None = None) -> Discriminant:
+    return fitter(samples, shrinkage)(np.zeros(len(samples), bool))
+
+
+def fitter(
+    samples: Samples,
+    shrinkage: float | None = None,
+    totals: Callable[[Samples], tuple[Moments, Tensor]] = totals_of,
+) -> Callable[[np.ndarray], Discriminant]:
+    """A function from a mask over `samples` to the discriminant of all the others."""
+
+    def fit_few_without(held: np.ndarray) -> Discriminant:
+        kept = samples.where(~held)
+        labelled = kept.embeddings(), kept.labels, kept.classes
+        return discriminant(*whitening_of_few(*labelled, shrinkage))
+
+    if _are_few(samples):
+        return fit_few_without
+    moments, scatter = totals(samples)
+    factored = FactoredScatter.of(scatter, moments.freedom, shrinkage)
+
+    def fit_without(held: np.ndarray) -> Discriminant:
+        if not held.any():
+            return discriminant(moments, factored.whitening())
+        left_out = samples.where(held)
+        remaining, rows = moments.added(left_out.embeddings(), left_out.labels, sign=-1)
+        return discriminant(remaining, factored.whitening(without=rows))
+
+    return fit_without

@@ -1,6 +1,8 @@
 """Labelled embeddings for a closed-form fit."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +24,7 @@ class Samples:
     classes: int
 
     @classmethod
-    def of(cls, stored: Tensor, labels: Tensor, classes: int) -> "Samples":
+    def of(cls, stored: Tensor | Embeddings, labels: Tensor, classes: int) -> "Samples":
         folds = np.full(len(labels), ALWAYS_FITTED)
         return cls(stored, torch.arange(len(labels)), labels, folds, classes)
 
@@ -40,6 +42,9 @@ class Samples:
     def embeddings(self, part: slice | Tensor = slice(None)) -> Tensor:
         return self.stored[self.rows[part]].float()
 
+    def in_parts(self) -> Iterator[Tensor]:
+        return map(self.embeddings, torch.arange(len(self)).split(ROWS_AT_ONCE))
+
     def class_sums(self) -> Tensor:
         sums = torch.zeros(self.classes, self.width)
         for start in range(0, len(self), ROWS_AT_ONCE):
@@ -50,3 +55,15 @@ class Samples:
     def class_means(self) -> Tensor:
         counts = self.labels.bincount(minlength=self.classes)
         return self.class_sums() / counts.clamp(min=1)[:, None]
+
+
+class Remembered(NamedTuple):
+    """The taught photos that a method can still embed, or has kept the embedding of."""
+
+    keys: np.ndarray
+    samples: Samples
+    scene_width: int
+    """An embedding ends with this many numbers from the backbone, which tell scenes apart best."""
+
+    def scenes(self) -> Tensor:
+        return torch.cat([part[:, -self.scene_width :].clone() for part in self.samples.in_parts()])

@@ -1,0 +1,1 @@
+"""Keeping a catalogue healthy: wrong labels, unlabelled piles, look-alikes and rebuilding."""
