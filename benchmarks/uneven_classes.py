@@ -10,14 +10,14 @@ from statistics import fmean
 
 import numpy as np
 import torch
-from sril.methods.discriminant import fit_discriminant
-from sril.methods.samples import Samples
 from torch import Tensor
 
 import sril
 from sril.data import sources
 from sril.data.images import rows_by_class
 from sril.networks.classifiers import NearestMean
+from sril.parts.closed_form.discriminant import fit_discriminant
+from sril.parts.closed_form.samples import Samples
 
 UNEVEN_CLASSES, UNEVEN_SIZES = 40, [15, 15, 15, 15, 15, 3, 2, 1]
 EVEN_SIZES = [1, 2, 3, 5, 10, 20]

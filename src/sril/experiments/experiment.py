@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from sril.data.benchmarks import published_orders
 from sril.data.images import key_of
 from sril.errors import SrilError
@@ -77,8 +79,11 @@ class Experiment:
         with seeded():
             tensors = new_backbone(chosen.backbone, chosen.weights, chosen.image_size).state_dict()
         # Position embeddings are resized as they load, and machines round that differently.
-        kept = (tensor for name, tensor in tensors.items() if "pos" not in name)
-        return key_of(b"".join(sorted(key_of(t.numpy().tobytes()) for t in kept))).hex()[:12]
+        contents = (
+            _roughly(tensor) if "pos" in name else tensor.numpy().tobytes()
+            for name, tensor in tensors.items()
+        )
+        return key_of(b"".join(sorted(map(key_of, contents)))).hex()[:12]
 
     @property
     def header(self) -> dict[str, Any]:
@@ -100,3 +105,9 @@ class Experiment:
     def _code(self) -> dict[str, str]:
         """An edited method must not be handed the results of its earlier self."""
         return {"method_code": mark} if (mark := source_mark(self.method)) else {}
+
+
+def _roughly(tensor: Tensor) -> bytes:
+    """A digest that follows the values and their order, but not their last bits."""
+    values = tensor.double().flatten()
+    return f"{values.norm():.3e} {values.diff().norm():.3e}".encode()

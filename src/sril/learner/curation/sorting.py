@@ -108,11 +108,16 @@ def likely_classes(directions: Tensor) -> list[int | None]:
         return [None] * len(directions)
     sample = directions[:: math.ceil(len(directions) / _MOST_COMPARED)]
     distances = (1 - sample @ sample.T).clamp(min=0).fill_diagonal_(0).double().numpy()
-    clustering = HDBSCAN(
-        _SMALLEST_GROUP, metric="precomputed", allow_single_cluster=True, copy=True
-    )
+    distances = (distances + distances.T) / 2
+    # Allowed from the start, a single group would often swallow many classes.
+    for single in (False, True):
+        clustering = HDBSCAN(
+            _SMALLEST_GROUP, metric="precomputed", allow_single_cluster=single, copy=True
+        )
+        if (found := clustering.fit_predict(distances)).max() >= 0:
+            break
     nearest = torch.cat([(part @ sample.T).argmax(1) for part in directions.split(ROWS_AT_ONCE)])
-    found = clustering.fit_predict((distances + distances.T) / 2)[nearest.numpy()]
+    found = found[nearest.numpy()]
     by_size = np.argsort(-np.bincount(found[found >= 0]), kind="stable").tolist()
     number_of = {cluster: number for number, cluster in enumerate(by_size, 1)}
     return [number_of.get(cluster) for cluster in found.tolist()]
