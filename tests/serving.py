@@ -7,9 +7,16 @@ from threading import Thread
 
 import httpx2
 from PIL import Image
+from support import quick_learner
 
+from sril.cli.engines import open_classifier
 from sril.conformance.subject import pictures
 from sril.runtime.server import listening
+from sril.runtime.server.app import Service
+from sril.runtime.server.intake import Limits
+from sril.runtime.server.live_model import LiveModel
+from sril.teaching.editor import Editor
+from sril.teaching.routes import TeachingPage
 
 
 def photo_of(name, number=0, kind="PNG"):
@@ -32,6 +39,20 @@ def running(app):
         finally:
             server.should_exit = True
             thread.join()
+
+
+@contextmanager
+def teaching(model, token=None, new_learner=quick_learner, **limits):
+    """As `sril serve MODEL --teach`."""
+    editor = Editor(model, new_learner, None)
+    live = LiveModel(model, open_classifier, may_be_missing=True)
+    service = Service(live, Limits(**limits), token)
+    page = TeachingPage(service, editor)
+    try:
+        with running(service.app) as client:
+            yield client
+    finally:
+        page.jobs.finish()
 
 
 def eventually(condition, seconds=30):

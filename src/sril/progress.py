@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
+from threading import get_ident
 
 from rich.console import Console
 from rich.progress import (
@@ -74,13 +75,19 @@ def warn(message: str) -> None:
     print(f"warning: {printable(message)}", file=sys.stderr, flush=True)
 
 
+def of_thread(thread: int) -> tuple[str, float] | None:
+    """The label of the innermost bar that a thread has open, and how full it is, from 0 to 1."""
+    tasks = [task for task in _display().tasks if task.fields["thread"] == thread]
+    return (tasks[-1].description, tasks[-1].percentage / 100) if tasks else None
+
+
 @contextmanager
 def bar(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Track `total` units of work; yields the function that reports finished units."""
     display = _display()
     live = display.console.is_terminal and not _quiet()
     outermost = not display.tasks
-    task = display.add_task(label, total=total, completed=done)
+    task = display.add_task(label, total=total, completed=done, thread=get_ident())
 
     def advance(units: int) -> None:
         display.advance(task, units)

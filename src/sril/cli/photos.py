@@ -84,7 +84,7 @@ def learn(
         with folder.locked(model) if exists and not dry_run else nullcontext():
             learner = load(model, **how) if exists else Learner(**settings, **how)
             if exists:
-                _require_same_settings(learner, settings, model)
+                require_same_settings(learner, settings, model)
             verdict = learner.learn(
                 photos,
                 task=task,
@@ -105,7 +105,7 @@ def learn(
             say([f"Created the model {model}." if created else f"{model} would be a new model."])
 
 
-def _require_same_settings(learner: "Learner", given: dict[str, Any], model: Path) -> None:
+def require_same_settings(learner: "Learner", given: dict[str, Any], model: Path) -> None:
     facts = learner.info()
     own = {key: value for key, value in given.items() if key not in ("method", "seed")}
     held = {**dict(learner._model.method.settings), **facts}

@@ -84,6 +84,16 @@ def to_pixels(
         return np.asarray(to_srgb.apply(square) if to_srgb else square)
 
 
+def to_thumbnail(file: bytes, side: int, most_pixels: int = MOST_PIXELS) -> Image.Image:
+    """The whole photo for a person to look at, in sRGB, with no side longer than `side`."""
+    with guarded():
+        image, to_srgb = _decoded(file, "srgb", side, most_pixels)
+        image.thumbnail((side, side))
+        shown = to_srgb.apply(image) if to_srgb else image
+        shown.info.clear()  # Or saving it would pass on the comments in the file.
+        return shown
+
+
 def _decoded(file: bytes, colours: Colours, least_side: int, most_pixels: int) -> _Picture:
     """A JPEG decodes several times faster at a fraction of its size, so it may come smaller."""
     image = _opened(file)

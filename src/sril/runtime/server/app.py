@@ -37,7 +37,7 @@ class Service:
         self._metrics = metrics = Metrics()
         self._batcher = Batcher(metrics.batch_photos.observe)
         self.decoding = decoding_pool()
-        model.on_update = metrics.updates.inc
+        model.listeners.append(metrics.updates.inc)
         metrics.queue.set_function(lambda: self.intake.requests)
         metrics.stale.set_function(lambda: model.problem is not None)
         self.app = self._new_app(token)
@@ -87,7 +87,7 @@ class Service:
         task: Annotated[str | None, Query(description="For a model that works by task.")] = None,
     ) -> Any:
         """Classify one photo, sent as the body or as the form field `file`."""
-        async with self.intake.photo(request) as upload:
+        async with self.intake.upload(request) as upload:
             if (classifier := self.model.classifier) is None:
                 raise try_again("the model has not been taught yet")
             prediction = await self.classify(classifier, upload.content, top, task)

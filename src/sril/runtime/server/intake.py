@@ -57,8 +57,8 @@ class Intake:
         self._bytes = 0
 
     @asynccontextmanager
-    async def photo(self, request: Request) -> AsyncIterator[Upload]:
-        """The request's photo, which has a place in the queue until the block ends."""
+    async def upload(self, request: Request) -> AsyncIterator[Upload]:
+        """The request's body or form file, which has a place in the queue until the block ends."""
         self._require_small(int(request.headers.get("content-length", 0)))
         if self.requests >= self.limits.queue:
             raise try_again(f"the queue of {self.limits.queue:,} is full")

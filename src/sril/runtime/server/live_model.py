@@ -34,7 +34,8 @@ class LiveModel:
         self._failed: tuple[set[_Stamp | None], float] = (set(), 0)
         self.problem: str | None = None
         self.classifier = None if may_be_missing and self._opened is None else opener(path)
-        self.on_update: Callable[[], None] = lambda: None
+        self.listeners: list[Callable[[], object]] = []
+        """Each is called once an update is being served."""
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -73,7 +74,8 @@ class LiveModel:
                 self.problem = problem
                 return
             self.classifier, self._opened, self.problem = classifier, stamp, None
-            self.on_update()
+            for listener in self.listeners:
+                listener()
             classes = count(len(classifier.classes), "class")
             progress.note(f"Now serving revision {classifier.revision}, with {classes}.")
 

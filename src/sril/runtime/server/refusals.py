@@ -64,7 +64,9 @@ def _as_refusal(error: Exception) -> Refusal:
         case HTTPException():
             return Refusal(error.status_code, error.detail, error.headers)
         case RequestValidationError():
-            problems = (f"{each['loc'][-1]}: {each['msg']}" for each in error.errors())
+            problems = (
+                f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()
+            )
             return Refusal(422, "; ".join(problems))
         case ClientDisconnect():
             return Refusal(400, "the client left before the body was whole")
