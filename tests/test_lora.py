@@ -223,6 +223,20 @@ def test_forgetting_removes_embeddings_and_survives_a_class_of_held_out_photos(v
     assert learner.evaluate(*labelled(dict.fromkeys("acd", 9), draw=1)).accuracy > 90
 
 
+@pytest.mark.parametrize("into", ["a", "both"])
+def test_curation_reaches_photos_that_are_no_longer_held(vit, into):
+    learner = learner_on(vit, **TRAINS, memory=5)
+    learner.learn(*labelled(dict.fromkeys("abc", 12)))
+    learner.merge("a", "b", into=into)
+    assert learner.info()["stored_embeddings"] == len(learner.audit()) == 36
+    found = learner.predict(labelled(dict.fromkeys("abc", 1), draw=1)[0], explain=True)
+    assert [each.label for each in found] == [into, into, "c"]
+    assert all(each.similar for each in found)
+    learner.learn(*labelled({"b": 12}), relabel=True)
+    assert learner.predict(labelled({"b": 1}, draw=1)[0])[0].label == "b"
+    assert learner.info()["stored_embeddings"] == 36
+
+
 def test_embeddings_follow_a_linear_drift():
     random = torch.Generator().manual_seed(0)
     before = torch.randn(300, 8, generator=random)

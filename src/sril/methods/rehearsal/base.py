@@ -198,12 +198,12 @@ class Rehearsal(Method):
         return (PooledLayersThenEmbedding if pooled else FinalEmbedding)(self.network.backbone)
 
     def classifiers(self) -> dict[str, Classifier]:
-        width = self.network.backbone.width
-        own, pooled = slice(-width, None), slice(-width)
+        own = slice(-self.network.backbone.width, None)
         offered: dict[str, Classifier] = {"cnn": OnColumns(self.wrapped_head(), own)}
         if len(self.nearest_mean.prototypes):
             offered["nme"] = OnColumns(self.nearest_mean, own)
         if len(self.discriminant.means):
+            pooled = slice(self.discriminant.means.shape[1])
             offered["discriminant"] = OnColumns(self.discriminant, pooled)
         return dict(sorted(offered.items(), key=lambda item: item[0] != self.settings.classifier))
 

@@ -4,11 +4,12 @@ The head is fitted on an embedding of every photo ever taught, so until the delt
 the model is the same as `discriminant`.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sril import progress
 from sril.data.images import ImageSet, rows_by_class
@@ -18,7 +19,7 @@ from sril.networks.classifiers import NearestMean
 from sril.networks.encoders import PooledLayers
 from sril.parts.closed_form.discriminant import fit_discriminant
 from sril.parts.closed_form.followed import FollowedEmbeddings
-from sril.parts.closed_form.samples import Samples
+from sril.parts.closed_form.samples import Remembered, Samples
 from sril.parts.imprinting import balance, k_means_centres, mean_direction
 from sril.parts.memory import herded, trimmed
 from sril.parts.near_duplicates import ALWAYS_FITTED, assign_folds, similar_groups, typical_distance
@@ -62,7 +63,21 @@ class SrilLora(Sril):
         if task.known_classes and chosen.finetune_epochs:
             balance(self.network, task, self.memory.images, chosen)
         # 4. The discriminant is fitted on all the embeddings.
-        return self._refit_and_validate(task)
+        return self.refit_and_validate(task)
+
+    def relabel(self, new_label_of: np.ndarray, moves: Mapping[bytes, int], task: Task) -> None:
+        """Embeddings take their new labels, so a photo that is gone still counts."""
+        self.followed.relabel(new_label_of, moves)
+        for stored in (self.memory, self.held_out):
+            stored.forget(new_label_of, set(moves))
+        self.network.head.keep_classes(torch.from_numpy(np.flatnonzero(new_label_of >= 0)))
+
+    def remembered(self, task: Task) -> Remembered:
+        samples, width = self.followed.samples(task.classes), self.network.backbone.width
+        return Remembered(self.followed.keys.numpy(), samples, width)
+
+    def encoder(self) -> nn.Module:
+        return PooledLayers(self.network.backbone)
 
     def exemplars(self, task: Task, backbone: Backbone | None = None) -> ImageSet:
         stored, quota = self.memory.images, self.settings.quota(task.classes)
@@ -106,7 +121,7 @@ class SrilLora(Sril):
         stored, ratio = self.memory.images, self.settings.replay_ratio
         if not len(stored):
             return stage
-        logits = self.nearest_mean.logits(self._directions(task.images))
+        logits = self.network.head.logits(self._directions(task.images))[:, : task.known_classes]
         rivals = logits.topk(min(_RIVALS, task.known_classes)).indices.flatten()
         votes = rivals.bincount(minlength=task.known_classes) / len(rivals)
         labels, epochs = self.memory.labels, stage.schedule.epochs
@@ -132,7 +147,7 @@ class SrilLora(Sril):
             weight[label] = weights_from(directions, weight.shape[1:])
 
     @torch.no_grad()
-    def _refit_and_validate(self, task: Task) -> Validation | None:
+    def refit_and_validate(self, task: Task) -> Validation | None:
         followed, held = self.followed, self.held_out.images
         directions = followed.embeddings[:, -self.network.backbone.width :]
         means = Samples.of(directions, followed.labels, task.classes).class_means()
@@ -141,10 +156,8 @@ class SrilLora(Sril):
             return self.validate(task)
         validation = None
         # After `forget`, a class may have only held-out photos left, and cannot be measured.
-        held = held[
-            self._held_out_counts(task)[held.labels]
-            < followed.labels.bincount().numpy()[held.labels]
-        ]
+        has_others = followed.labels.bincount().numpy() > self._held_out_counts(task)
+        held = held[has_others[held.labels]]
         if len(held):
             unbiased = fit_discriminant(followed.samples(task.classes, without=held))
             keys, labels = torch.tensor(held.keys), torch.tensor(held.labels)
@@ -153,7 +166,7 @@ class SrilLora(Sril):
         return validation
 
     def _embed(self, task: Task, images: ImageSet) -> Tensor:
-        return task.embed(PooledLayers(self.network.backbone), images, dtype=torch.float16)
+        return task.embed(self.encoder(), images, dtype=torch.float16)
 
     def _embeddings(self, images: ImageSet) -> Tensor:
         return self.followed.embeddings[self.followed.rows_of(images)].float()

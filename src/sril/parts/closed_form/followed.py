@@ -1,6 +1,7 @@
 """Every taught photo's embedding, kept up to date as the network changes without the photo."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -34,6 +35,9 @@ class FollowedEmbeddings(Part):
         return len(self.labels)
 
     def add(self, images: ImageSet, embeddings: Tensor) -> None:
+        """A photo that is here already, as after a relabelling, is replaced."""
+        if len(self.labels):
+            self.forget(np.arange(int(self.labels.max()) + 1), set(split_keys(images.keys)))
         self.embeddings = torch.cat([self.embeddings, embeddings.half()])
         self.labels = torch.cat([self.labels, torch.tensor(images.labels)])
         self.keys = torch.cat([self.keys, torch.tensor(images.keys)])
@@ -68,6 +72,10 @@ class FollowedEmbeddings(Part):
                 moved[part] = (old + shift + (old - centre) @ offsets.T @ shares).half()
         moved[rows] = now.half()
         self.embeddings = moved
+
+    def relabel(self, new_label_of: np.ndarray, moves: Mapping[bytes, int]) -> None:
+        unmoved = new_label_of[self.labels.numpy()].tolist()
+        self.labels = torch.tensor(list(map(moves.get, split_keys(self.keys.numpy()), unmoved)))
 
     def forget(self, new_label_of: np.ndarray, photos: set[bytes]) -> None:
         labels = new_label_of[self.labels.numpy()]
