@@ -30,8 +30,27 @@ def test_statistics_by_hand():
     assert statistics.counts.tolist() == [2, 1]
     assert statistics.means.tolist() == [[1, 1], [5, 1]]
     torch.testing.assert_close(statistics.scatter, torch.full((2, 2), 2.0))
-    logits = statistics.discriminant(scale=5).logits(torch.tensor([[1.0, 1], [3, 1]]))
-    torch.testing.assert_close(logits, torch.tensor([[2.5, -7.5], [-2.5, -2.5]]))
+
+
+def test_at_its_mean_a_class_lies_scale_above_the_average_logit():
+    statistics = statistics_of(*blobs(50))
+    logits = statistics.discriminant(scale=5).logits(statistics.means)
+    assert float(logits.diagonal().mean() - logits.mean()) == pytest.approx(5, rel=1e-4)
+
+
+@pytest.mark.parametrize("large", [4, 100])
+def test_a_small_class_is_not_lost_beside_large_ones(large):
+    random = torch.manual_seed(0)
+    centres = 0.4 * torch.randn(8, 256, generator=random)
+
+    def photos(counts):
+        labels = torch.arange(8).repeat_interleave(torch.tensor(counts))
+        return centres[labels] + torch.randn(len(labels), 256, generator=random), labels
+
+    classifier = statistics_of(*photos([large] * 4 + [1] * 4)).discriminant(scale=5)
+    rows, labels = photos([100] * 8)
+    of_large, of_small = (classifier.labels(rows) == labels).float().view(2, -1).mean(1)
+    assert of_large > 0.7 and of_small > 0.7
 
 
 @pytest.mark.parametrize("parts", [2, 7, 50])

@@ -87,7 +87,7 @@ class SrilPlus(Rehearsal):
     def __init__(self, settings: SrilPlusSettings, backbone: Backbone) -> None:
         super().__init__(settings, backbone)
         self.features = RandomFeatures()
-        self.statistics = ClassStatistics(settings.random_features)
+        self.statistics = ClassStatistics(settings.random_features, len(settings.views()))
         self.fitted = Linear(torch.zeros(0, settings.random_features), torch.zeros(0))
 
     def train_task(self, task: Task) -> None:

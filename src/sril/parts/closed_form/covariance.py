@@ -135,6 +135,9 @@ class FactoredScatter:
         factor, probes = ridge_factor(scatter, penalty), _probes(len(scatter)).T
         inverse_trace = float(_forward(factor, probes).double().square().sum()) / _PROBES
         leverage = (len(scatter) - penalty * inverse_trace) / freedom
+        # With few photos the estimate is rough. No leverage exceeds that of equal eigenvalues.
+        eigenvalue = float(scatter.trace()) / freedom
+        leverage = min(leverage, eigenvalue / (eigenvalue + penalty))
         return cls(scatter, factor, penalty, unit, _noise(leverage, unit))
 
     def whitening(self, without: Tensor | None = None) -> Whitening:
