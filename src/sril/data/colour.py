@@ -8,9 +8,13 @@ from itertools import product
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
+from sril.data.icc import rgb_profile
+
 _MODE_OF_SPACE = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}
 _D65 = (0.3127, 0.3290)
 _P3 = (0.680, 0.320, 0.265, 0.690, 0.150, 0.060)
+_ADOBE_RGB, _ADOBE_GAMMA = (0.640, 0.330, 0.210, 0.710, 0.150, 0.060), 563 / 256
+_SIGNALS = np.linspace(0, 1, 1024)
 # By the code points of ITU-T H.273: the white point, and the x and y of red, green and blue.
 _BT709 = 1
 _PRIMARIES = {
@@ -84,9 +88,7 @@ def _camera_says_adobe_rgb(image: Image.Image) -> bool:
 
 @cache
 def _adobe_rgb_profile() -> bytes:
-    from imagecodecs import cms_profile
-
-    return cms_profile("adobergb")
+    return rgb_profile(_D65, _ADOBE_RGB, _SIGNALS**_ADOBE_GAMMA)
 
 
 @cache
@@ -95,13 +97,10 @@ def _nclx_profile(primaries: int, transfer: int) -> bytes | None:
     primaries = primaries if primaries in _PRIMARIES else _BT709
     if primaries == _BT709 and transfer not in (*_GAMMAS, _PQ, _HLG):
         return None
-    from imagecodecs import cms_profile
-
     white, corners = _PRIMARIES[primaries]
-    light = _linear_light(np.linspace(0, 1, 1024), transfer)
+    light = _linear_light(_SIGNALS, transfer)
     light /= _linear_light(np.array(_HDR_WHITE_SIGNAL.get(transfer, 1.0)), transfer)
-    curve = (light.clip(0, 1) * 65535).round().astype(np.uint16)
-    return cms_profile("rgb", whitepoint=white, primaries=corners, transferfunction=curve)
+    return rgb_profile(white, corners, light)
 
 
 def _linear_light(signal: np.ndarray, transfer: int) -> np.ndarray:

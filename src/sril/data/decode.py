@@ -103,7 +103,7 @@ def _decoded(file: bytes, colours: Colours, least_side: int, most_pixels: int) -
     with _decoding_huge_photo if is_huge else nullcontext():
         if colours == "srgb" and _has_16_bit_colour(image, file):
             turn, to_srgb = _turn(image), colour.transform_for(image)
-            image = _from_16_bit_colour(_read_16_bit_colour(image.format, file), colours)
+            image = _from_16_bit_colour(_read_16_bit_colour(image, file), colours)
         else:
             image.load()
             turn = _turn(image)  # Only now: loading a TIFF turns it, and drops the tag.
@@ -198,16 +198,14 @@ def _has_16_bit_colour(image: Image.Image, file: bytes) -> bool:
     return image.format == "PNG" and file[_PNG_BIT_DEPTH_AT] == 16
 
 
-def _read_16_bit_colour(kind: str | None, file: bytes) -> np.ndarray:
+def _read_16_bit_colour(image: Image.Image, file: bytes) -> np.ndarray:
     """Pillow would keep only the upper 8 bits, where 12-bit data has 16 levels."""
-    import imagecodecs
+    import pyvips
 
-    if kind == "PNG":
-        return imagecodecs.png_decode(file)
-    samples, header = imagecodecs.tiff_decode(file), _opened(file)
-    if header.getexif().get(ExifTags.Base.PlanarConfiguration) == 2:
-        samples = samples.transpose(1, 2, 0)
-    return samples[:, :, : len(header.mode)]
+    load = pyvips.Image.pngload_buffer if image.format == "PNG" else pyvips.Image.tiffload_buffer
+    pyvips.cache_set_max(0)  # Otherwise it keeps the last hundred photos in memory.
+    samples = load(file, access="sequential", fail_on="error").numpy()
+    return samples[:, :, : len(image.mode)] if image.format == "TIFF" else samples
 
 
 def _from_16_bit_colour(samples: np.ndarray, colours: Colours) -> Image.Image:

@@ -16,8 +16,8 @@ MOST_PIXELS = 260_000_000
 pi_heif.register_heif_opener()
 # Such photos are read upright, and the warning does not say which one it means.
 warnings.filterwarnings("ignore", "(possibly )?corrupt EXIF data", module="PIL")
-# libpng remarks on every interlaced file.
-logging.getLogger("imagecodecs").addHandler(logging.NullHandler())
+# libvips remarks on harmless oddities, such as unknown TIFF tags.
+logging.getLogger("pyvips").addHandler(logging.NullHandler())
 
 
 class _LiftedPixelLimit:

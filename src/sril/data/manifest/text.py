@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-import chardet
-
 from sril.data import folders
 from sril.data.folders import Place
 from sril.errors import SrilError
@@ -37,6 +35,8 @@ def open_bytes(file: Place) -> IO[bytes]:
 @contextmanager
 def open_text(file: Place) -> Iterator[io.TextIOWrapper]:
     """The file's text, with every kind of line end read as a newline."""
+    import chardet  # The small install, which reads no manifest, lacks it.
+
     refusal = SrilError(
         f"{file} is not text in the encoding UTF-8, UTF-16 or Windows-1252; save it as CSV UTF-8"
     )
