@@ -5,6 +5,7 @@ import gc
 import io
 import os
 import sys
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -69,6 +70,10 @@ def main() -> None:
         app(prog_name="sril")
     except SrilError as error:
         _fail(error.lines)
+    except ModuleNotFoundError:
+        if find_spec("torch"):
+            raise
+        _fail(["this needs the full install of sril; sril-runtime only predicts and serves"])
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         _fail([f"{place}{error.strerror or error}"])

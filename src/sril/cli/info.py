@@ -11,7 +11,9 @@ from sril.errors import count
 
 def info(model: ModelFolder, as_json: AsJson = False) -> None:
     """Show the classes, what is stored, and the history."""
-    facts = sril.load(model, device="cpu").info()
+    from sril.runtime.model_folder import read_info
+
+    facts = read_info(model.expanduser()) or sril.load(model, device="cpu").info()
     if as_json:
         print_json(facts)
         return

@@ -38,11 +38,15 @@ def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
         yield chunk
 
 
-def decoding_pool() -> ThreadPoolExecutor:
+def own_cores() -> int:
     """This process's share of the cores. torch's count will not do: torchrun and Ray make it 1."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     share = (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    return ThreadPoolExecutor(min(max(share, 1), _MOST_THREADS))
+    return min(max(share, 1), _MOST_THREADS)
+
+
+def decoding_pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(own_cores())
 
 
 def decoded_chunks(

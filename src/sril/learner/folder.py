@@ -11,20 +11,18 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from filelock import FileLock
-
-from sril import progress
 from sril.data.uploads import UPLOADS
-from sril.errors import SrilError, count, first_line
-from sril.files import PARTIAL_SUFFIX, remove, write_json
+from sril.errors import SrilError, first_line
+from sril.files import write_json
 from sril.learner.migrations import migrate
 from sril.learner.state import Record, State
 from sril.learner.tensor_files import TensorFiles
 from sril.locks import waited_for
-from sril.runtime.index import FORMAT, FORMAT_VERSION, INDEX, TENSOR_FILE, damaged, read_index
+from sril.runtime.index import FORMAT, FORMAT_VERSION, INDEX, LOCK, damaged, read_index
+from sril.runtime.leftovers import delete_unnamed, finish_interrupted_save, is_data_file
+from sril.runtime.model_folder import stamped
 from sril.version import __version__
 
-_LOCK = ".sril-lock"
 _DESKTOP_CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
@@ -36,7 +34,7 @@ def holds_model(folder: Path) -> bool:
     if folder.exists() and not folder.is_dir():
         raise SrilError(f"{folder} is a file; a model is a folder")
     names = {entry.name for entry in folder.iterdir()} if folder.exists() else set()
-    if any(not _is_data_file(name) for name in names - _DESKTOP_CLUTTER - {_LOCK, INDEX, UPLOADS}):
+    if any(not is_data_file(name) for name in names - _DESKTOP_CLUTTER - {LOCK, INDEX, UPLOADS}):
         raise SrilError(f"{folder} holds other files and no model; name a new or empty folder")
     return INDEX in names
 
@@ -47,7 +45,7 @@ def require_model(folder: Path) -> None:
 
 def locked(folder: Path) -> AbstractContextManager[None]:
     """Wait for other writers."""
-    return waited_for(folder.resolve() / _LOCK, f"with {folder}")
+    return waited_for(folder.resolve() / LOCK, f"with {folder}")
 
 
 def write_states(
@@ -55,10 +53,12 @@ def write_states(
     states: list[State],
     replaceable: Container[str] | None,
     files: TensorFiles | None = None,
+    summary: dict[str, Any] | None = None,
 ) -> str:
     """Save `states`, newest first, over one of the `replaceable` revisions (None for any).
 
-    `files` are those that the states were read from or last written to.
+    `files` are those that the states were read from or last written to. `summary` lets the
+    runtime read the model without PyTorch.
     """
     files = files or TensorFiles()
     files.keep_only(state.tensors for state in states)
@@ -76,18 +76,20 @@ def write_states(
                 {**state.record.model_dump(), "files": files.write(folder.resolve(), state.tensors)}
                 for state in states
             ]
-            index = {
+            index: dict[str, Any] = {
                 "format": FORMAT,
                 "format_version": FORMAT_VERSION,
                 "written_by": __version__,
                 "revision": uuid4().hex,
                 "states": entries,
             }
+            if summary:
+                index["summary"] = stamped(summary, entries)
             _sync(folder)
             write_json(folder / INDEX, index)
             _sync(folder)
         finally:
-            _delete_unnamed(folder)
+            delete_unnamed(folder)
     return str(index["revision"])
 
 
@@ -111,45 +113,8 @@ def read_states(folder: Path, files: TensorFiles) -> tuple[list[State], str]:
         raise damaged(folder, f"{name} is missing") from None
     except (SrilError, KeyError, TypeError, ValueError) as error:
         raise damaged(folder, first_line(error)) from None
-    _finish_interrupted_save(folder)
+    finish_interrupted_save(folder)
     return states, index["revision"]
-
-
-def _finish_interrupted_save(folder: Path) -> None:
-    """A `forget` that was killed just after its save has left the photos in unnamed files."""
-    with suppress(OSError):  # The folder is read-only, or a writer is at work and will tidy it.
-        if _unnamed(folder):
-            with FileLock(folder.resolve() / _LOCK, is_singleton=True).acquire(timeout=0):
-                if deleted := _delete_unnamed(folder):
-                    progress.note(f"Deleted {count(deleted, 'file')} that an earlier command left.")
-
-
-def _is_data_file(name: str) -> bool:
-    return name.endswith(PARTIAL_SUFFIX) or bool(TENSOR_FILE.fullmatch(name))
-
-
-def _unnamed(folder: Path) -> list[Path]:
-    states = read_index(folder)["states"] if (folder / INDEX).exists() else []
-    named = {name for entry in states for name in entry["files"]}
-    return [
-        path for path in folder.iterdir() if _is_data_file(path.name) and path.name not in named
-    ]
-
-
-def _delete_unnamed(folder: Path) -> int:
-    """Returns how many went. Windows refuses to delete a file that any program has mapped."""
-    unnamed, stuck = _unnamed(folder), 0
-    for path in unnamed:
-        try:
-            remove(path)
-        except PermissionError:
-            stuck += 1
-    if stuck:
-        progress.warn(
-            f"{folder} still holds {count(stuck, 'old file')} in use by a program, with anything "
-            "forgotten that is in them; close that program, and the next command deletes them"
-        )
-    return len(unnamed) - stuck
 
 
 def _sync(folder: Path) -> None:

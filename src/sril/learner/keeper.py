@@ -1,5 +1,6 @@
 """What every verb of a learner stands on: all-or-nothing updates, undo, saving and threads."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -16,7 +17,9 @@ from sril.learner.curation.likeness import Explainer
 from sril.learner.model import Model
 from sril.learner.prediction import TorchPredictor
 from sril.learner.state import Record, State, tensors_of
-from sril.learner.tensor_files import TensorFiles, is_archived
+from sril.learner.tensor_files import TensorFiles
+from sril.learner.wiring import wiring_of
+from sril.runtime.index import is_archived
 from sril.training.execution import Execution
 
 UNDO_DEPTH = 3
@@ -92,6 +95,36 @@ class ModelKeeper:
         return self._published.revision
 
     @exclusive
+    def info(self) -> dict[str, Any]:
+        record, method = self._model.record, self._model.method
+        per_class = Counter(record.classes[label] for label in self._model.taught.labels.tolist())
+        return {
+            "method": record.method,
+            "backbone": method.settings.backbone,
+            "image_size": record.backbone.image_size,
+            "preprocessing": record.preprocessing.model_dump(),
+            "precision": record.precision,
+            "seed": record.seed,
+            "classes": self.classes,
+            "photos_per_class": {name: per_class[name] for name in self.classes},
+            "tasks": [
+                {**task.model_dump(), "classes": self._model.classes_in(index)}
+                for index, task in enumerate(record.known_tasks)
+            ],
+            "stored_images": method.stored_images,
+            "stored_embeddings": method.stored_embeddings,
+            "uncounted_buffers": list(method.uncounted_buffers()),
+            "stored_paths": sum(map(bool, self._model.taught.path_list())),
+            "threshold_photos": len(self._model.checks),
+            "threshold": record.threshold and record.threshold.model_dump(),
+            "trained_weights": method.trains_weights,
+            "calibration": record.calibration.model_dump(),
+            "undo_steps": len(self._earlier),
+            "settings": dict(record.settings),
+            "history": [dict(event) for event in record.history],
+        }
+
+    @exclusive
     def undo(self) -> None:
         """Go back to before the last `learn`, `rename`, `merge` or `threshold`."""
         if not self._earlier:
@@ -114,7 +147,8 @@ class ModelKeeper:
         states = [self._model.state(), *self._earlier]
         replaceable = None if overwrite else self._revisions
         place = Path(path).expanduser()
-        revision = folder.write_states(place, states, replaceable, self._files)
+        summary = {"info": self.info(), "wiring": wiring_of(self._model)}
+        revision = folder.write_states(place, states, replaceable, self._files, summary)
         self._folder = place.absolute()
         if self._forgotten:
             remove_uploads(place, self._forgotten - set(self._model.taught.key_list()))

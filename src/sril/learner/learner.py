@@ -1,10 +1,10 @@
 """The public `Learner`: teaching, predicting and forgetting."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -32,10 +32,14 @@ from sril.learner.tensor_files import TensorFiles
 from sril.learner.verdict import Verdict
 from sril.methods.registry import DEFAULT_FOR_PHOTOS, MethodChoice, choose_method
 from sril.methods.resolver import resolve_settings
+from sril.networks.catalogue import photo_backbone
 from sril.runtime.index import damaged
 from sril.runtime.predictions import Prediction
 from sril.training.execution import Execution
 from sril.training.loop import Trainer
+
+if TYPE_CHECKING:
+    from sril.learner.export import Int8Changes
 
 
 class Learner(Curator):
@@ -63,7 +67,7 @@ class Learner(Curator):
             if (location := settings.pop(key, None)) is not None:
                 settings[key] = str(location)
         name = choose_method(method)
-        model = Model.new(name, resolve_settings(name, settings), seed)
+        model = Model.new(name, resolve_settings(name, settings), seed, None, photo_backbone)
         self._adopt(model, execution, precision, TensorFiles())
 
     @exclusive
@@ -199,36 +203,6 @@ class Learner(Curator):
         return evaluate(predictor, found, taught, skip_bad, page)
 
     @exclusive
-    def info(self) -> dict[str, Any]:
-        record, method = self._model.record, self._model.method
-        per_class = Counter(record.classes[label] for label in self._model.taught.labels.tolist())
-        return {
-            "method": record.method,
-            "backbone": method.settings.backbone,
-            "image_size": record.backbone.image_size,
-            "preprocessing": record.preprocessing.model_dump(),
-            "precision": record.precision,
-            "seed": record.seed,
-            "classes": self.classes,
-            "photos_per_class": {name: per_class[name] for name in self.classes},
-            "tasks": [
-                {**task.model_dump(), "classes": self._model.classes_in(index)}
-                for index, task in enumerate(record.known_tasks)
-            ],
-            "stored_images": method.stored_images,
-            "stored_embeddings": method.stored_embeddings,
-            "uncounted_buffers": list(method.uncounted_buffers()),
-            "stored_paths": sum(map(bool, self._model.taught.path_list())),
-            "threshold_photos": len(self._model.checks),
-            "threshold": record.threshold and record.threshold.model_dump(),
-            "trained_weights": method.trains_weights,
-            "calibration": record.calibration.model_dump(),
-            "undo_steps": len(self._earlier),
-            "settings": dict(record.settings),
-            "history": [dict(event) for event in record.history],
-        }
-
-    @exclusive
     def forget(
         self, *classes: Any, photos: Iterable[Any] | AnyPath | None = None, task: str | None = None
     ) -> str:
@@ -300,13 +274,29 @@ class Learner(Curator):
         return rebuilding.compared(model, learner, missing)
 
     @exclusive
-    def export(self, path: AnyPath, *, task: str | None = None) -> None:
-        """Write a self-contained ONNX file, checked against PyTorch in ONNX Runtime."""
-        from sril.learner.export import export_onnx
+    def export(
+        self, path: AnyPath, *, task: str | None = None, int8: bool = False, photos: Any = None
+    ) -> "Int8Changes | None":
+        """Write a self-contained ONNX file, checked against PyTorch in ONNX Runtime.
+
+        With `int8` it is a quarter of the size, and the result says how many answers that changes:
+        on `photos`, or else on some of those taught.
+        """
+        from sril.learner import export, trial
 
         self._require_classes()
-        view = self._model.view(self._model.find_task(task))
-        export_onnx(view, self._model.record, self.revision, Path(path).expanduser())
+        export.require_onnx_path(file := Path(path).expanduser())
+        if photos is not None and not int8:
+            raise SrilError("photos are only for comparing an int8 export; add --int8 (int8=True)")
+        view, record = self._model.view(self._model.find_task(task)), self._model.record
+        if not int8:
+            export.export_float32(view, record, self.revision, file)
+            return None
+        if photos is None:
+            tried = trial.taught_photos(view, self._model.taught.photos(record.classes))
+        else:
+            tried = trial.given_photos(view, photos)
+        return export.export_int8(view, record, self.revision, file, tried)
 
     def _ledgers(self) -> tuple[Ledger, ...]:
         return self._model.taught, self._model.checks

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import compress
@@ -71,9 +71,10 @@ class Model(nn.Module):
         settings: MethodSettings,
         seed: int,
         preprocessing: Preprocessing | None = None,
+        make_backbone: Callable[[str, str | None, int | None], Backbone] = new_backbone,
     ) -> "Model":
         with seeded(seed, "network"):
-            backbone = new_backbone(settings.backbone, settings.weights, settings.image_size)
+            backbone = make_backbone(settings.backbone, settings.weights, settings.image_size)
             values = {"method": method, "settings": settings.model_dump(mode="json"), "seed": seed}
             inputs = {"backbone": backbone.spec, "preprocessing": preprocessing or Preprocessing()}
             record = Record.parse({**values, **inputs})

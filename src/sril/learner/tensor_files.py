@@ -12,14 +12,9 @@ from torch import Tensor
 
 from sril.errors import first_line
 from sril.files import put_in_place, scratch_beside
-from sril.runtime.index import damaged, name_for
+from sril.runtime.index import damaged, is_archived, name_for
 
 _Identity = frozenset[tuple[str, int, tuple[int, ...]]]
-
-
-def is_archived(tensor_name: str) -> bool:
-    """Stored embeddings are large, and prediction does without them."""
-    return tensor_name.startswith(("method.archive.", "checks.embeddings"))
 
 
 class _Known(NamedTuple):

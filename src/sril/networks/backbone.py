@@ -20,6 +20,8 @@ class BackboneSpec(Settings):
     image_size: int = Field(ge=1, le=LARGEST_IMAGE_SIZE)
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
+    int8: bool = False
+    """Whether it may embed in 8-bit integers on a CPU, while its base is frozen."""
 
 
 class Features(NamedTuple):

@@ -1,14 +1,18 @@
 """From a backbone's name, or its saved description, to the network."""
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 
 from sril.errors import SrilError, first_line
 from sril.networks.backbone import Backbone, BackboneSpec
 from sril.networks.cifar_resnet import BLOCKS_PER_STAGE, CIFAR_MEAN, CIFAR_STD, CifarResNet
 from sril.networks.staged import ConvNet, PodnetResNet18, SmallImageResNet18
-from sril.networks.vit import DINOV2_SHAPES, PATCH, DinoV2
+from sril.networks.vit import DINOV2_SHAPES, PATCH, DinoV2, resampled_positions
 
 DEFAULT_VIT = "vit_small_patch14_dinov2.lvd142m"
+PHOTO_SIZE = 196
+_DEFAULT_ARCHITECTURE = DEFAULT_VIT.partition(".")[0]
 _FOR_CIFAR = {"image_size": 32, "mean": CIFAR_MEAN, "std": CIFAR_STD}
 _FOR_IMAGENET = {"image_size": 224, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _FROM_SCRATCH: dict[str, type[Backbone]] = {
@@ -51,9 +55,46 @@ def new_backbone(name: str, weights: str | None, image_size: int | None) -> Back
             raise SrilError(f"{problem}: {first_line(error)}") from None
     if spec.image_size < PATCH:
         raise SrilError(f"{name} needs an image_size of at least {PATCH}")
+    return _dinov2(spec, model.state_dict())
+
+
+def photo_backbone(name: str, weights: str | None, image_size: int | None) -> Backbone:
+    """As `new_backbone`, with DINOv2-S set up for speed: smaller by default, and allowed int8.
+
+    A benchmark run keeps the network as it was published.
+    """
+    size = image_size or PHOTO_SIZE
+    is_default = name == DEFAULT_VIT and not weights and size >= PATCH
+    if is_default and (backbone := _downloaded_default(size)):
+        return backbone
+    backbone = new_backbone(name, weights, image_size)
+    if backbone.spec.architecture != _DEFAULT_ARCHITECTURE:
+        return backbone
+    if image_size is None:  # Only now is the architecture of a weights file known.
+        backbone = new_backbone(name, weights, size)
+    backbone.spec = backbone.spec.model_copy(update={"int8": True})
+    return backbone
+
+
+def _downloaded_default(size: int) -> Backbone | None:
+    """The default backbone if timm has fetched it before, without the wait for timm's import."""
+    from huggingface_hub import try_to_load_from_cache
+
+    file = try_to_load_from_cache(f"timm/{DEFAULT_VIT}", "model.safetensors")
+    if not isinstance(file, str):
+        return None
+    try:
+        state = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    except SafetensorError:
+        return None  # timm's loader reports it.
+    state["pos_embed"] = resampled_positions(state["pos_embed"], size)
+    choices = {"architecture": _DEFAULT_ARCHITECTURE, "image_size": size, "int8": True}
+    return _dinov2(BackboneSpec.parse(_FOR_IMAGENET | choices), state)
+
+
+def _dinov2(spec: BackboneSpec, state: dict[str, torch.Tensor]) -> Backbone:
     backbone = empty_backbone(spec)
-    state = {**model.state_dict(), "mean": backbone.mean, "std": backbone.std}
-    backbone.load_state_dict(state, assign=True)
+    backbone.load_state_dict({**state, "mean": backbone.mean, "std": backbone.std}, assign=True)
     return backbone
 
 

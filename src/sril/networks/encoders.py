@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sril.networks.backbone import Backbone, as_grid, unit
+from sril.runtime.dinov2.encoder import middle
 
 
 class FinalEmbedding(nn.Module):
@@ -53,6 +54,5 @@ class PooledLayersThenEmbedding(PooledLayers):
 
 def _middle(patches: Tensor) -> Tensor:
     grid = as_grid(patches)
-    side = grid.shape[1]
-    margin = (side + 1) // 4
-    return grid[:, margin : side - margin, margin : side - margin]
+    central = middle(grid.shape[1])
+    return grid[:, central, central]

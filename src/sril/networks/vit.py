@@ -1,6 +1,6 @@
 """The default backbone's architecture, without timm.
 
-Importing timm takes longer than all the rest of a prediction, and PyTorch's fused attention is
+Importing timm would add two seconds to every update of a model, and PyTorch's fused attention is
 slow in bfloat16 on a CPU. Parameter names are timm's, so its weights load as they are.
 """
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sril.networks.backbone import Backbone, BackboneSpec, Features, as_grid, evenly_spaced
+from sril.runtime.dinov2.encoder import PATCH
 
 # Width, depth and attention heads.
 DINOV2_SHAPES = {
@@ -16,7 +17,6 @@ DINOV2_SHAPES = {
     "vit_base_patch14_dinov2": (768, 12, 12),
     "vit_large_patch14_dinov2": (1024, 24, 16),
 }
-PATCH = 14
 
 
 class _Attention(nn.Module):
@@ -88,6 +88,11 @@ class DinoV2(Backbone):
         """The position embeddings, resampled if `images` are not of the spec's size."""
         if images.shape[-1] == self.spec.image_size:
             return self.pos_embed
-        grid = as_grid(self.pos_embed[:, 1:]).movedim(3, 1)
-        grid = F.interpolate(grid, images.shape[-1] // PATCH, mode="bicubic", antialias=True)
-        return torch.cat([self.pos_embed[:, :1], self.by_position(grid)], 1)
+        return resampled_positions(self.pos_embed, images.shape[-1])
+
+
+def resampled_positions(embeddings: Tensor, image_size: int) -> Tensor:
+    """Position embeddings, (1, tokens, width), for images of another size, as timm makes them."""
+    grid = as_grid(embeddings[:, 1:]).movedim(3, 1)
+    grid = F.interpolate(grid, image_size // PATCH, mode="bicubic", antialias=True)
+    return torch.cat([embeddings[:, :1], grid.flatten(2).mT], 1)

@@ -11,6 +11,7 @@ from sril.data import decode, sources
 from sril.data.pillow_guard import MOST_PIXELS
 from sril.errors import SrilError
 from sril.runtime.child_process import open_in_child_process
+from sril.runtime.model_folder import open_folder
 from sril.runtime.onnx_file import is_onnx_file, open_onnx_file
 from sril.runtime.predictions import Prediction
 from sril.runtime.predictor import OpenModel, Pixels
@@ -79,4 +80,6 @@ class Classifier:
 
 
 def _open(path: Path) -> OpenModel:
-    return open_onnx_file(path) if is_onnx_file(path) else open_in_child_process(path)
+    if is_onnx_file(path):
+        return open_onnx_file(path)
+    return open_folder(path) or open_in_child_process(path)

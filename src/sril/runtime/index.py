@@ -12,7 +12,13 @@ from sril.errors import SrilError
 FORMAT = "sril-model"
 FORMAT_VERSION = 2
 INDEX = "model.json"
+LOCK = ".sril-lock"
 TENSOR_FILE = re.compile(r"sril-[0-9a-f]{32}\.safetensors")
+
+
+def is_archived(tensor_name: str) -> bool:
+    """Stored embeddings are large, and prediction does without them."""
+    return tensor_name.startswith(("method.archive.", "checks.embeddings"))
 
 
 def damaged(folder: Path, problem: str) -> SrilError:

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sril.data.preprocessing import Preprocessing
 from sril.errors import SrilError
 from sril.runtime.predictor import OpenModel, Outputs, Pixels, Predictor
-from sril.runtime.sessions import new_session, run_each
+from sril.runtime.sessions import new_session, one_to_a_core, run
 from sril.runtime.tasks import refuse_task, task_index
 
 
@@ -30,7 +31,7 @@ class OnnxPredictor(Predictor):
         self._session = session
 
     def outputs(self, pixels: Pixels) -> Outputs:
-        return Outputs(*run_each(self._session, pixels))
+        return Outputs(*one_to_a_core(partial(run, self._session), pixels))
 
 
 def open_onnx_file(path: Path) -> OpenModel:

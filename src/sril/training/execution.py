@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 import torch
+from pydantic import Field
 
 from sril import progress
 from sril.errors import SrilError, first_line
@@ -25,6 +26,8 @@ class Execution(Settings):
     precision: Precision
     compile: bool | None
     """None leaves the choice to each stage's length."""
+    may_quantise: bool = Field(default=False, exclude=True)
+    """True on a CPU, unless a precision was chosen: a backbone that allows int8 then uses it."""
 
     @classmethod
     def choose(
@@ -36,9 +39,11 @@ class Execution(Settings):
             if compile:
                 raise SrilError(f"no compiler for {place} was found; leave `compile` unset")
             compile = False
+        may_quantise = place.type == "cpu" and precision in (None, "auto")
         if precision in (None, "auto"):
             precision = "bfloat16" if _has_bfloat16(place) else "float32"
-        return cls.parse({"device": str(place), "precision": precision, "compile": compile})
+        chosen = {"precision": precision, "compile": compile, "may_quantise": may_quantise}
+        return cls.parse({"device": str(place), **chosen})
 
     @property
     def place(self) -> torch.device:
