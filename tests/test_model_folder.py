@@ -135,7 +135,7 @@ def test_a_file_that_windows_will_not_delete_is_reported_and_goes_later(
 
     learner.forget("a")
     with monkeypatch.context() as patch:
-        patch.setattr(folder, "remove", in_use)
+        patch.setattr("sril.runtime.leftovers.remove", in_use)
         learner.save("model")
     assert "anything forgotten" in capsys.readouterr().err
     left = listing()

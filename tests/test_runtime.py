@@ -2,6 +2,8 @@
 
 import io
 import json
+import re
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -119,3 +121,20 @@ def test_mistakes_name_their_cause(shop):
 def test_the_command_predicts_from_an_export(shop, pets, command):
     code, output, _ = command("predict", shop / "shop.onnx", "pets/dog/0-0.png", "--json")
     assert code == 0 and json.loads(output)["label"] == "dog"
+
+
+def test_the_small_install_lists_all_that_it_imports(shop, pets):
+    root = Path(__file__).parents[1]
+    full, small = (
+        set(tomllib.loads((folder / "pyproject.toml").read_text())["project"]["dependencies"])
+        for folder in (root, root / "runtime")
+    )
+    assert small < full, "the two lists must ask for the same versions"
+    left_out = {re.split(r"[^\w-]", each)[0].replace("-", "_") for each in full - small}
+    code = (
+        f"import sys; sys.modules.update(dict.fromkeys({left_out | {'sklearn'}})); "
+        "import sril.runtime.server.app; from sril.cli import main; main()"
+    )
+    assert "dog" in python(code, "predict", shop / "shop.onnx", "pets/dog/0-0.png").stdout
+    assert "needs PyTorch" in python(code, "predict", shop / "model", "pets/dog/0-0.png").stderr
+    assert "needs the full install" in python(code, "learn", "new", "pets").stderr

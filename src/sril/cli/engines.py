@@ -29,6 +29,8 @@ def open_classifier(path: Path, device: str | None = None) -> "Classifier":
     on_cpu = device == "cpu" or (is_free and not _may_have_gpu())
     if on_cpu and (model := open_folder(path)):
         return Classifier(model)
+    if not on_cpu and find_spec("torch") is None:
+        raise SrilError(f"the device {device} needs the full install of sril; leave --device out")
     require_torch(path)
     from sril.learner.opening import open_in_torch
 
