@@ -6,6 +6,7 @@ TRAIN and TEST hold class folders. Each photo is embedded once, by the default n
 """
 
 import sys
+from random import Random
 from statistics import fmean
 
 import numpy as np
@@ -29,6 +30,7 @@ def embedded(folders: list[str]) -> list[Labelled]:
     learner = sril.Learner()
     found = [list(sources.labelled(folder, None, "train", ()).items) for folder in folders]
     names = sorted({photo.label for photo in found[0]})
+    Random(0).shuffle(names)  # As in photo_accuracy.py.
     return [
         (
             torch.from_numpy(learner.embed([photo.source for photo in photos])),
@@ -70,7 +72,7 @@ def main(train: Labelled, test: Labelled) -> None:
     one_photo = [run[:, sizes == 1] for run, sizes in zip(runs, patterns, strict=True)]
     show("Uneven, one-photo classes", [torch.cat(one_photo, dim=1)])
     for size in EVEN_SIZES:
-        show(f"{size} a class", [accuracies(train, test, [size] * classes, s) for s in range(3)])
+        show(f"{size} a class", [accuracies(train, test, [size] * classes, s) for s in range(8)])
 
 
 if __name__ == "__main__":

@@ -28,6 +28,8 @@ from sril.parts.near_duplicates import (
 from sril.parts.validation import Validation
 
 _SHOWN_IN_REPORT = 200
+_GROUP_SIZE = 2
+"""Smaller than the verdict's: other angles on a scene flatter a model, but do expose a label."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def audit(known: Remembered, taught: Sequence[TaughtPhoto], classes: list[str]) 
     scenes = unit(known.scenes().float())
     typical, groups = typical_distance(scenes), np.zeros(len(labels), np.int64)
     for rows in rows_by_class(labels).values():
-        for number, group in enumerate(similar_groups(scenes[rows], typical, FOLDS)):
+        for number, group in enumerate(similar_groups(scenes[rows], typical, _GROUP_SIZE)):
             groups[rows[group]] = number
     folds = assign_folds(groups, labels, known.keys, every_photo=True)
     disputed = _has_twin_in_another_class(scenes, samples.labels, SAME_SHOT * typical)
