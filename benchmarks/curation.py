@@ -39,6 +39,9 @@ class Job:
         self.test = torch.from_numpy(self.learner.embed([photo.source for photo in photos]))
         self.truth = torch.tensor([self.classes.index(photo.label) for photo in photos])
 
+    def _samples(self, features: Tensor, labels: Tensor) -> Samples:
+        return Samples.of(features, labels, len(self.classes), self.known.samples.final_width)
+
     def flipped(self, seed: int, to_look_alikes: bool) -> Tensor:
         """The labels, with some changed to any other class or to one of the three nearest."""
         random, labels = np.random.default_rng(seed), self.labels.clone()
@@ -57,8 +60,8 @@ class Job:
     def _found(self, labels: Tensor) -> float:
         keys, wrong = self.known.keys, labels != self.labels
         photos = [TaughtPhoto(str(row), "", key.tobytes()) for row, key in enumerate(keys)]
-        samples = Samples.of(self.features, labels, len(self.classes))
-        suspects = audit(Remembered(keys, samples, self.known.scene_width), photos, self.classes)
+        samples = self._samples(self.features, labels)
+        suspects = audit(Remembered(keys, samples), photos, self.classes)
         first = [int(str(each.path)) for each in suspects[: round(READ * len(labels))]]
         return 100 * float(wrong[first].sum() / wrong.sum())
 
@@ -74,7 +77,7 @@ class Job:
         start, sketches = int(taught.sum()), sketch(self.features)
         directions = unit(sketches - sketches.mean(0))
         while True:
-            samples = Samples.of(self.features[taught], self.labels[taught], len(self.classes))
+            samples = self._samples(self.features[taught], self.labels[taught])
             head, pile = fit_discriminant(samples), np.flatnonzero(~taught)
             if 100 * (head.labels(self.test) == self.truth).float().mean() >= GOAL or taught.all():
                 return int(taught.sum()) - start

@@ -49,7 +49,7 @@ def accuracies(train: Labelled, test: Labelled, sizes: list[int], seed: int) -> 
     asked, truth = (column[test[1] < classes] for column in test)
     means = Samples.of(features[:, -FINAL_WIDTH:], labels, classes).class_means()
     answers = (
-        fit_discriminant(Samples.of(features, labels, classes)).labels(asked),
+        fit_discriminant(Samples.of(features, labels, classes, FINAL_WIDTH)).labels(asked),
         NearestMean(means).labels(asked[:, -FINAL_WIDTH:]),
     )
     right = torch.stack([truth[each == truth].bincount(minlength=classes) for each in answers])

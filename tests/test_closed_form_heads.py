@@ -52,6 +52,18 @@ def test_no_class_is_lost_for_being_small(width):
     assert ours[one_photo].mean() > nearest_mean[one_photo].mean()
 
 
+def test_with_one_photo_a_class_the_final_embedding_outweighs_noisy_early_layers():
+    world, one_each = World(10), [1] * 10
+    world.means[:, :-40], world.nuisance = 0, 0 * world.nuisance
+    world.means[:, -40:] *= 2
+    (features, taught), (new, labels) = world.draw(one_each), world.draw([40] * 10)
+    plain, informed = (
+        (fit_discriminant(Samples.of(features, taught, 10, width)).labels(new) == labels).float()
+        for width in (0, 40)
+    )
+    assert informed.mean() > plain.mean() + 0.2
+
+
 def test_a_class_between_two_others_is_found():
     """Such as a ripe fruit, between green and rotten. A plain cosine from the centre loses it."""
     world = World(3, width=50)

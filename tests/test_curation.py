@@ -57,7 +57,7 @@ def test_near_duplicates_do_not_vouch_for_one_another():
     rows[:4] = rows[30] + 1e-3 * torch.randn(4, 400)
     keys = np.arange(90, dtype=np.uint8)[:, None].repeat(16, 1)
     photos = [TaughtPhoto(str(n), "abc"[labels[n]], keys[n].tobytes()) for n in range(90)]
-    suspects = audit(Remembered(keys, Samples.of(rows, labels, 3), 400), photos, list("abc"))
+    suspects = audit(Remembered(keys, Samples.of(rows, labels, 3)), photos, list("abc"))
     assert {each.path for each in suspects if each.suggestion != each.label} == set("0123")
     assert {each.path for each in suspects[:4]} == set("0123")
 

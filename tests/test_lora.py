@@ -242,7 +242,7 @@ def test_embeddings_follow_a_linear_drift():
     before = torch.randn(300, 8, generator=random)
     after = before + before @ torch.randn(8, 8, generator=random) / 4 + 1
     images = ImageSet.of(np.arange(900).reshape(300, 1, 1, 3), np.zeros(300))
-    followed = FollowedEmbeddings()
+    followed = FollowedEmbeddings(final_width=0)
     followed.add(images, before)
     followed.follow(images[:100], after[:100])
     torch.testing.assert_close(followed.embeddings.float(), after, atol=0.05, rtol=0.01)

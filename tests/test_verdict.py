@@ -95,6 +95,11 @@ def test_a_class_of_one_shot_is_not_measured():
     assert set(folds[:6]) == {ALWAYS_FITTED} and set(folds[6:]) == set(range(5))
 
 
+def test_one_shot_is_not_judged_by_a_stray_alone():
+    folds = assign_folds(np.arange(13) // 12, np.zeros(13, int), np.zeros((13, 16), np.uint8))
+    assert set(folds[:12]) == {ALWAYS_FITTED} and folds[12] != ALWAYS_FITTED
+
+
 def test_small_classes_are_measured_however_many_photos_there_are():
     labels = np.concatenate([np.arange(10).repeat(2000), np.arange(10, 20).repeat(2)])
     keys = np.random.default_rng(0).integers(0, 256, (len(labels), 16), np.uint8)

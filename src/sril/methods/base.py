@@ -114,7 +114,7 @@ class Method(nn.Module):
             return None
         embeddings = task.embed(self.encoder(), images)
         samples = Samples.of(embeddings, torch.from_numpy(images.labels), task.classes)
-        return Remembered(images.keys, samples, (self.trained_backbone() or samples).width)
+        return Remembered(images.keys, samples)
 
     def make_room(self, tensors: Mapping[str, Tensor]) -> None:
         """Before saved `tensors` are put in, build the modules that learning would have added."""

@@ -15,6 +15,7 @@ ALWAYS_FITTED = -1
 MOST_CLUSTERED = 1000
 _ENOUGH_TO_VALIDATE = 4000
 _ENOUGH_OF_A_CLASS = 10
+_LARGEST_HELD_SHARE = 0.85
 # Photos are one shot if they are closer than either share of the typical distance between photos.
 SAME_SHOT = 0.1
 _SHARE_OF_CLASS = 0.3
@@ -57,14 +58,14 @@ def assign_folds(
 ) -> np.ndarray:
     """Each photo's fold, given its group's number within its class.
 
-    A class with a single group cannot be measured, and is always fitted. Unless `every_photo`, so
-    are most groups of large classes once there are photos enough. That keeps the cost level.
+    A group that is all or nearly all of its class is always fitted: what is left may be one stray.
+    Unless `every_photo`, so are most groups of large classes once there are photos enough, which
+    keeps the cost level.
     """
     folds, quota = np.full(len(labels), ALWAYS_FITTED), _quota(np.bincount(labels))
     for rows in rows_by_class(labels).values():
         members = list(rows_by_class(groups[rows]).values())
-        if len(members) == 1:
-            continue
+        members = [group for group in members if len(group) <= _LARGEST_HELD_SHARE * len(rows)]
         if len(rows) > quota and not every_photo:
             members.sort(key=lambda group: len(group) > quota)
             members = members[: np.searchsorted(np.cumsum(list(map(len, members))), quota) + 1]

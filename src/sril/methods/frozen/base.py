@@ -90,8 +90,8 @@ class Frozen(Method):
 
     def remembered(self, task: Task) -> Remembered:
         order = _by_hash(self.keys.numpy())
-        stored = Samples.of(self.archive.embeddings, self.labels, task.classes)
-        return Remembered(self.keys.numpy()[order], stored.where(order), self.backbone.width)
+        stored = Samples.of(self.archive.embeddings, self.labels, task.classes, self.backbone.width)
+        return Remembered(self.keys.numpy()[order], stored.where(order))
 
     def forget(self, new_label_of: np.ndarray, photos: set[bytes], task: Task) -> Validation | None:
         labels, order = new_label_of[self.labels.numpy()], _by_hash(self.keys.numpy())
@@ -121,7 +121,9 @@ class Frozen(Method):
         self._regroup(order)
         labels, groups = self.labels[order], self.groups[order]
         folds = assign_folds(groups.numpy(), labels.numpy(), self.keys[order].numpy())
-        samples = Samples(stored, torch.from_numpy(order), labels, folds, task.classes)
+        samples = Samples(
+            stored, torch.from_numpy(order), labels, folds, task.classes, self.backbone.width
+        )
         fit_without = self.fitter(samples, task.seed)
         self.classifier = fit_without(np.zeros(len(samples), bool))
         parts: list[Validation] = []

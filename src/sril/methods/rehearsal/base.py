@@ -188,7 +188,7 @@ class Rehearsal(Method):
         if self.settings.classifier == "discriminant":
             # A photo and its mirror image are one sample, so a small class still counts as small.
             pooled = embedded[:, :-width].unflatten(0, (len(views), -1)).mean(0)
-            samples = Samples.of(pooled, self.memory.labels, task.classes)
+            samples = Samples.of(pooled, self.memory.labels, task.classes, width)
             self.discriminant = fit_discriminant(samples)
 
     # What predicts.

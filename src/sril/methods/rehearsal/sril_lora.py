@@ -36,7 +36,7 @@ _RIVALS = 3
 class SrilLora(Sril):
     def __init__(self, settings: SrilSettings, backbone: Backbone) -> None:
         super().__init__(settings, backbone)
-        self.followed = FollowedEmbeddings()
+        self.followed = FollowedEmbeddings(backbone.width)
 
     def learn(self, task: Task) -> Validation | None:
         chosen, arrived = self.settings, task.images
@@ -73,8 +73,7 @@ class SrilLora(Sril):
         self.network.head.keep_classes(torch.from_numpy(np.flatnonzero(new_label_of >= 0)))
 
     def remembered(self, task: Task) -> Remembered:
-        samples, width = self.followed.samples(task.classes), self.network.backbone.width
-        return Remembered(self.followed.keys.numpy(), samples, width)
+        return Remembered(self.followed.keys.numpy(), self.followed.samples(task.classes))
 
     def encoder(self) -> nn.Module:
         return PooledLayers(self.network.backbone)

@@ -95,22 +95,27 @@ def _noise(leverage: float, unit: float) -> float:
 
 
 def whitening_of_few(
-    features: Tensor, labels: Tensor, classes: int, shrinkage: float | None
+    features: Tensor, labels: Tensor, classes: int, shrinkage: float | None, emphasis: Tensor
 ) -> tuple[Moments, Whitening]:
-    """Through the (photos, photos) Gram matrix, which is the smaller while photos are few."""
+    """Through the (photos, photos) Gram matrix, which is the smaller while photos are few.
+
+    `emphasis`, (width,), scales each column before the covariance is shrunk towards a sphere.
+    """
 
     def centred(rows: Tensor) -> tuple[Moments, Tensor]:
         moments, offsets = Moments.empty(classes, rows.shape[1]).added(rows, labels)
         return moments, offsets[: len(rows)]
 
     moments, offsets = centred(features)
+    offsets = offsets * emphasis
     gram = (offsets @ offsets.T).double()
     penalty, unit = _ridge(gram, moments.freedom, features.shape[1], shrinkage)
     factor = ridge_factor(gram, penalty)
 
     def solve(vectors: Tensor) -> Tensor:
+        vectors = vectors * emphasis
         shares = torch.cholesky_solve((offsets @ vectors.T).double(), factor).float()
-        return (vectors - shares.T @ offsets) * (unit / penalty)
+        return (vectors - shares.T @ offsets) * (emphasis * unit / penalty)
 
     # Centred as the photos are, the probes miss the directions that the class means took.
     probes = centred(_probes(len(labels)).T)[1].double()

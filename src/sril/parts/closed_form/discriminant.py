@@ -22,6 +22,8 @@ _LEAST_SIGNAL = 0.25
 _NOISE_ALONG_AXES = 0.15
 """The share of a new photo's noise that lies along the axes even when its class's mean is exact."""
 _RIVAL_POWER = 0.15
+_MOST_EMPHASIS = 3.5
+_FREEDOM_AT_HALF_EMPHASIS = 40
 _MOST_AXES = 512
 _RANK_TOLERANCE = 1e-5
 
@@ -70,6 +72,17 @@ def _are_few(samples: Samples) -> bool:
     return 2 * len(samples) <= samples.width
 
 
+def _emphasis(samples: Samples) -> Tensor:
+    """Each column's weight. Until there are photos enough to show which of the early layers'
+    colours and textures are noise, the backbone's own embedding counts for more.
+    """
+    weights, freedom = torch.ones(samples.width), len(samples) - samples.classes
+    if 0 < samples.final_width < samples.width:
+        fading = 1 + (freedom / _FREEDOM_AT_HALF_EMPHASIS) ** 2
+        weights[-samples.final_width :] += (_MOST_EMPHASIS - 1) / fading
+    return weights
+
+
 def sum_up(samples: Samples, moments: Moments, scatter: Tensor) -> Moments:
     """Add `samples` to `scatter` in place, and return the moments with them."""
     for start in range(0, len(samples), ROWS_AT_ONCE):
@@ -99,7 +112,7 @@ def fitter(
     def fit_few_without(held: np.ndarray) -> Discriminant:
         kept = samples.where(~held)
         labelled = kept.embeddings(), kept.labels, kept.classes
-        return discriminant(*whitening_of_few(*labelled, shrinkage))
+        return discriminant(*whitening_of_few(*labelled, shrinkage, _emphasis(samples)))
 
     if _are_few(samples):
         return fit_few_without

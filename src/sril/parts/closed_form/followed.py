@@ -24,8 +24,9 @@ class FollowedEmbeddings(Part):
     labels: Tensor
     keys: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, final_width: int) -> None:
         super().__init__()
+        self._final_width = final_width
         self.register_buffer("embeddings", torch.zeros(0, dtype=torch.float16))
         self.register_buffer("labels", torch.zeros(0, dtype=torch.int64))
         self.register_buffer("keys", torch.zeros(0, KEY_BYTES, dtype=torch.uint8))
@@ -50,7 +51,7 @@ class FollowedEmbeddings(Part):
         kept = np.ones(len(self.labels), bool)
         if without is not None:
             kept[self.rows_of(without).numpy()] = False
-        return Samples.of(self.embeddings, self.labels, classes).where(kept)
+        return Samples.of(self.embeddings, self.labels, classes, self._final_width).where(kept)
 
     def follow(self, anchors: ImageSet, now: Tensor) -> None:
         """Move to a changed network, under which the photos `anchors` have the embeddings `now`.

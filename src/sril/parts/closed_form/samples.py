@@ -22,11 +22,15 @@ class Samples:
     labels: Tensor
     folds: np.ndarray
     classes: int
+    final_width: int = 0
+    """How many columns at a row's end are the backbone's own embedding, if that is known."""
 
     @classmethod
-    def of(cls, stored: Tensor | Embeddings, labels: Tensor, classes: int) -> "Samples":
+    def of(
+        cls, stored: Tensor | Embeddings, labels: Tensor, classes: int, final_width: int = 0
+    ) -> "Samples":
         folds = np.full(len(labels), ALWAYS_FITTED)
-        return cls(stored, torch.arange(len(labels)), labels, folds, classes)
+        return cls(stored, torch.arange(len(labels)), labels, folds, classes, final_width)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -37,7 +41,7 @@ class Samples:
 
     def where(self, chosen: np.ndarray) -> "Samples":
         picked = self.rows[chosen], self.labels[chosen], self.folds[chosen]
-        return Samples(self.stored, *picked, self.classes)
+        return Samples(self.stored, *picked, self.classes, self.final_width)
 
     def embeddings(self, part: slice | Tensor = slice(None)) -> Tensor:
         return self.stored[self.rows[part]].float()
@@ -62,8 +66,8 @@ class Remembered(NamedTuple):
 
     keys: np.ndarray
     samples: Samples
-    scene_width: int
-    """An embedding ends with this many numbers from the backbone, which tell scenes apart best."""
 
     def scenes(self) -> Tensor:
-        return torch.cat([part[:, -self.scene_width :].clone() for part in self.samples.in_parts()])
+        """The backbone's own embedding of each, which tells scenes apart best."""
+        final = slice(-self.samples.final_width, None)
+        return torch.cat([part[:, final].clone() for part in self.samples.in_parts()])
