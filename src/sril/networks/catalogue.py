@@ -11,7 +11,7 @@ from sril.networks.staged import ConvNet, PodnetResNet18, SmallImageResNet18
 from sril.networks.vit import DINOV2_SHAPES, PATCH, DinoV2, resampled_positions
 
 DEFAULT_VIT = "vit_small_patch14_dinov2.lvd142m"
-PHOTO_SIZE = 196
+_DEFAULT_SIZE = 224
 _DEFAULT_ARCHITECTURE = DEFAULT_VIT.partition(".")[0]
 _FOR_CIFAR = {"image_size": 32, "mean": CIFAR_MEAN, "std": CIFAR_STD}
 _FOR_IMAGENET = {"image_size": 224, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -59,20 +59,13 @@ def new_backbone(name: str, weights: str | None, image_size: int | None) -> Back
 
 
 def photo_backbone(name: str, weights: str | None, image_size: int | None) -> Backbone:
-    """As `new_backbone`, with DINOv2-S set up for speed: smaller by default, and allowed int8.
-
-    A benchmark run keeps the network as it was published.
-    """
-    size = image_size or PHOTO_SIZE
+    """As `new_backbone`, with DINOv2-S allowed int8. A benchmark run does without that."""
+    size = image_size or _DEFAULT_SIZE
     is_default = name == DEFAULT_VIT and not weights and size >= PATCH
-    if is_default and (backbone := _downloaded_default(size)):
-        return backbone
-    backbone = new_backbone(name, weights, image_size)
-    if backbone.spec.architecture != _DEFAULT_ARCHITECTURE:
-        return backbone
-    if image_size is None:  # Only now is the architecture of a weights file known.
-        backbone = new_backbone(name, weights, size)
-    backbone.spec = backbone.spec.model_copy(update={"int8": True})
+    backbone = _downloaded_default(size) if is_default else None
+    backbone = backbone or new_backbone(name, weights, image_size)
+    if backbone.spec.architecture == _DEFAULT_ARCHITECTURE:
+        backbone.spec = backbone.spec.model_copy(update={"int8": True})
     return backbone
 
 
@@ -88,7 +81,7 @@ def _downloaded_default(size: int) -> Backbone | None:
     except SafetensorError:
         return None  # timm's loader reports it.
     state["pos_embed"] = resampled_positions(state["pos_embed"], size)
-    choices = {"architecture": _DEFAULT_ARCHITECTURE, "image_size": size, "int8": True}
+    choices = {"architecture": _DEFAULT_ARCHITECTURE, "image_size": size}
     return _dinov2(BackboneSpec.parse(_FOR_IMAGENET | choices), state)
 
 
