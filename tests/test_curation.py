@@ -63,7 +63,8 @@ def test_near_duplicates_do_not_vouch_for_one_another():
 
 
 def test_a_trained_method_says_how_far_its_audit_reaches(capsys):
-    assert taught("replay").audit() and "stored photos can be audited" in capsys.readouterr().err
+    assert taught("replay", ant=24, cat=12).audit()
+    assert "only the 32 stored photos can be audited" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -55,10 +55,10 @@ class Curator(ModelKeeper):
         known, photos = self._remembered("audit"), self.taught_photos()
         suspects = Table(audit.audit(known, photos, self.classes))
         if self._model.method.trains_weights:
+            reach = f"only the {count(len(known.keys), 'stored photo')} can be audited, and "
             progress.warn(
-                f"only the {count(len(known.keys), 'stored photo')} can be audited, and the "
-                "network has been trained to agree with their labels; for a full audit, "
-                "`rebuild` the model with the default method"
+                f"{reach if len(known.keys) < len(photos) else ''}the network has been trained to "
+                "agree with the labels; for a full audit, `rebuild` it with the default method"
             )
         if unjudged := len(known.keys) - len(suspects):
             progress.note(f"Not judged: {count(unjudged, 'photo')} whose class has no other shot.")
