@@ -92,9 +92,25 @@ def test_a_backbone_that_a_method_has_changed_is_left_to_torch(small_dinov2):
 def test_int8_products_cannot_saturate_without_vnni(small_dinov2):
     described = portable(encoders.PooledLayers(random_dinov2()), may_quantise=False)
     graph = encoder_graph(described.encoder.model_copy(update={"int8": True}), described.weights())
-    constants = map(onnx.numpy_helper.to_array, onnx.load_from_string(graph).graph.initializer)
-    peaks = [np.abs(each.astype(int)).max() for each in constants if each.dtype == np.int8]
-    assert len(peaks) == 4 * 6 and 2 * 255 * max(peaks) < 2**15
+    graph = onnx.load_from_string(graph).graph
+    factors = {node.input[1] for node in graph.node if node.op_type == "DynamicQuantizeMatMul"}
+    weights = [onnx.numpy_helper.to_array(c) for c in graph.initializer if c.name in factors]
+    peaks = [np.abs(each.astype(int)).max() for each in weights]
+    assert len(peaks) == 4 * 5 and 2 * 255 * max(peaks) < 2**15
+
+
+def test_int8_is_unharmed_by_a_huge_channel(small_dinov2):
+    backbone = random_dinov2()
+    backbone.pos_embed.data[..., 5] += 30
+    pixels = labelled({"cat": 2, "dog": 2})[0][:, :1, :1].repeat(SIDE, 1).repeat(SIDE, 2)
+    described = portable(encoders.PooledLayers(backbone), may_quantise=False)
+    exact, rounded = (
+        open_network(described.encoder.model_copy(update={"int8": int8}), described.weights).embed(
+            pixels
+        )
+        for int8 in (False, True)
+    )
+    assert 0 < np.linalg.norm(rounded - exact) < 0.01 * np.linalg.norm(exact)
 
 
 def test_a_folder_answers_as_its_learner_whatever_the_batch(shop):

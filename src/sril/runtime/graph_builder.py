@@ -33,12 +33,12 @@ class GraphBuilder:
         self, outputs: int, operator: str, *inputs: Any, domain: str = "", **attributes: Any
     ) -> list[Value]:
         names = [f"{self._name}.{len(self._nodes)}.{number}" for number in range(outputs)]
-        values = [each if isinstance(each, str) else self._constant(each) for each in inputs]
+        values = [each if isinstance(each, str) else self.constant(each) for each in inputs]
         options = [_attribute(name, value) for name, value in attributes.items()]
         self._nodes.append(_message({1: values, 2: names, 4: operator, 5: options, 7: domain}))
         return names
 
-    def _constant(self, numbers: Any) -> Value:
+    def constant(self, numbers: Any) -> Value:
         array = np.asarray(numbers)
         array = array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
         name, kind = f"{self._name}.constant.{len(self._constants)}", array.dtype.name

@@ -22,7 +22,7 @@ class Encoder(Settings):
     columns: tuple[Literal["summaries", "final"], ...]
     """An embedding's parts in order: unit summaries that end with the final one, and that raw."""
     int8: bool
-    """Whether the matrix products of its blocks are in 8-bit integers."""
+    """Whether the matrix products of its blocks, after the first, are in 8-bit integers."""
     checksum: str
     """Of the weights."""
     pretrained_only: bool
