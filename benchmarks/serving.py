@@ -41,7 +41,9 @@ def served(model: Path) -> Iterator[tuple[str, psutil.Process]]:
             server.terminate()
 
 
-def send(address: str, photos: list[bytes], on_answer: Callable[[dict], None]) -> list[float]:
+def send(
+    address: str, photos: list[bytes], on_answer: Callable[[], None] = lambda: None
+) -> list[float]:
     """Each client sends its next photo once it has an answer. Returns each request's seconds."""
     unsent, seconds = iter(photos), []
 
@@ -54,7 +56,7 @@ def send(address: str, photos: list[bytes], on_answer: Callable[[dict], None]) -
                 if response.status != 200:
                     sys.exit(f"a request failed with {response.status}: {answer}")
                 seconds.append(time.perf_counter() - started)
-                on_answer(answer)
+                on_answer()
 
     with ThreadPoolExecutor(CLIENTS) as pool:
         list(pool.map(client, range(CLIENTS)))
@@ -75,9 +77,9 @@ def rate(model: Path, photos: list[bytes], work: Path) -> None:
     start_up = seconds_to_predict(model, photos[:1], work / "one")
     whole = seconds_to_predict(model, photos, work / "all")
     with served(model) as (address, _):
-        send(address, photos[:CLIENTS], lambda _: None)
+        send(address, photos[:CLIENTS])
         started = time.perf_counter()
-        latencies = send(address, photos, lambda _: None)
+        latencies = send(address, photos)
         serving = len(photos) / (time.perf_counter() - started)
     print(f"serve, {CLIENTS} clients: {serving:.1f} a second; median {median(latencies):.2f} s")
     for name, seconds in (("whole command", whole), ("without start-up", whole - start_up)):
@@ -85,8 +87,20 @@ def rate(model: Path, photos: list[bytes], work: Path) -> None:
         print(f"predict, {name}: {bulk:.1f} a second; serve holds {serving / bulk:.0%}")
 
 
-def keep_updating(model: Path, photos: list[bytes], stop: Event, saved: dict[str, float]) -> None:
-    """Learn, undo, learn and forget in turn. `saved` gets the time of each revision."""
+def seconds_until_served(address: str, revision: str) -> float:
+    started = time.perf_counter()
+    with closing(HTTPConnection(address)) as connection:
+        while True:
+            connection.request("GET", "/health")
+            if json.load(connection.getresponse())["revision"] == revision:
+                return time.perf_counter() - started
+            time.sleep(0.05)
+
+
+def keep_updating(
+    model: Path, photos: list[bytes], stop: Event, on_save: Callable[[str], None]
+) -> None:
+    """Learn, undo, learn and forget in turn. `on_save` gets each revision."""
     import sril
 
     learner, labels = sril.load(model), ["benchmark"] * len(photos)
@@ -101,31 +115,29 @@ def keep_updating(model: Path, photos: list[bytes], stop: Event, saved: dict[str
     while True:
         next(updates)()
         learner.save(model)
-        saved[json.loads((model / "model.json").read_bytes())["revision"]] = time.perf_counter()
+        on_save(learner.revision)
         if stop.wait(SECONDS_BETWEEN_UPDATES):
             return
 
 
 def memory(model: Path, photos: list[bytes], work: Path) -> None:
     model = shutil.copytree(model, work / "model")
-    stop, saved, first_seen, megabytes = Event(), {}, {}, []
+    stop, delays, megabytes = Event(), [], []
     with served(model) as (address, server), ThreadPoolExecutor(1) as pool:
 
-        def note(answer: dict) -> None:
-            first_seen.setdefault(answer["revision"], time.perf_counter())
-            megabytes.append(server.memory_info().rss / 1e6)
+        def time_update(revision: str) -> None:
+            delays.append(seconds_until_served(address, revision))
 
-        updater = pool.submit(keep_updating, model, photos[:5], stop, saved)
-        while not saved and not updater.done():
+        updater = pool.submit(keep_updating, model, photos[:5], stop, time_update)
+        while not delays and not updater.done():
             time.sleep(0.1)
         try:
-            send(address, photos, note)
+            send(address, photos, lambda: megabytes.append(server.memory_info().rss / 1e6))
         finally:
             stop.set()
         updater.result()
-    delays = [first_seen[revision] - saved[revision] for revision in saved.keys() & first_seen]
     print(f"{len(megabytes):,} requests, none failed; {len(delays)} updates were served")
-    print(f"From a save to its first answer: {median(delays):.2f} s, at most {max(delays):.2f} s")
+    print(f"An update was served after {median(delays):.2f} s, and at most {max(delays):.2f} s")
     tenth = len(megabytes) // 10
     peaks = [max(megabytes[part * tenth : (part + 1) * tenth]) for part in range(10)]
     print("Peak resident MB in each tenth of the run:", *(f"{peak:.0f}" for peak in peaks))
