@@ -32,7 +32,7 @@ def stack_keys(keys: Sequence[bytes]) -> np.ndarray:
 
 
 def split_keys(keys: np.ndarray) -> list[bytes]:
-    return [key.tobytes() for key in keys]
+    return list(np.ascontiguousarray(keys).view(f"V{KEY_BYTES}").ravel().tolist())
 
 
 class Pixels(Protocol):
