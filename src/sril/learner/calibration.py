@@ -11,6 +11,7 @@ FALSE_ALARM_RATE = 0.05
 FEWEST_PHOTOS = 10
 _MOST_PHOTOS = 10_000
 _BINS = 15
+_COARSE = 6
 _WRONG_LABEL_SHARES = (0.0, 0.005, 0.01, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2)
 _USUAL_WRONG_LABEL_SHARE = 0.05
 
@@ -72,7 +73,10 @@ def _temperature(top_logits: Tensor, correct: Tensor, weights: Tensor) -> float:
         doubt = -(1 - score).log() @ weights / photos
         return float((surprise + wrong_labels / _USUAL_WRONG_LABEL_SHARE).min() + doubt)
 
-    return min((typical_gap * torch.logspace(-2, 1, 121)).tolist(), key=loss)
+    # Every sixth step finds the valley, and then the steps around it find its floor.
+    steps = (typical_gap * torch.logspace(-2, 1, 121)).tolist()
+    near = min(range(0, len(steps), _COARSE), key=lambda step: loss(steps[step]))
+    return min(steps[max(near - _COARSE, 0) : near + _COARSE + 1], key=loss)
 
 
 def calibration_error(scores: Tensor, correct: Tensor) -> float:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import wraps
 from os import PathLike
@@ -171,10 +172,16 @@ class ModelKeeper:
         record = self._model.record.model_copy(update={"precision": self._chosen_precision})
         self._model.record, self._published = record, _Published(record, {}, [])
 
-    def _verify_archive(self) -> None:
-        """A loaded model's stored embeddings are read, and checked, only when they are needed."""
-        tensors = tensors_of(self._model)
-        self._files.verify(tensor for name, tensor in tensors.items() if is_archived(name))
+    @contextmanager
+    def _archive_in_use(self) -> Iterator[None]:
+        """A loaded model's stored embeddings are checked only when needed, and beside the work."""
+        archived = [tensor for name, tensor in tensors_of(self._model).items() if is_archived(name)]
+        with ThreadPoolExecutor(1) as pool:
+            checking = pool.submit(self._files.verify, archived)
+            try:
+                yield
+            finally:  # Damage is the true cause of any other error.
+                checking.result()
 
     def _predictor(self, task: str | None) -> TorchPredictor:
         self._require_classes()

@@ -123,8 +123,7 @@ class Learner(Curator):
         verdict, outdated = Verdict(), model.taught.without_a_file(loaded.paths)
         paths = {key: path for key, path in loaded.paths.items() if key not in taught} | outdated
         if len(loaded.images) or loaded.moves:
-            self._verify_archive()
-            with self._update():
+            with self._update(), self._archive_in_use():
                 trainer = Trainer(self._execution)
                 verdict = model.learn(
                     loaded.images, loaded.class_names, trainer, task, loaded.moves
@@ -219,9 +218,8 @@ class Learner(Curator):
             if index is None or classes or photos is not None:
                 raise SrilError("name a class or a photo to forget")
             labels = set(self._model.labels_in(index))
-        self._verify_archive()
         known = {key for ledger in self._ledgers() for key in ledger.key_list()}
-        with self._update():
+        with self._update(), self._archive_in_use():
             gone, emptied = self._model.forget(labels, keys, Trainer(self._execution))
         self._forgotten |= known - {key for ledger in self._ledgers() for key in ledger.key_list()}
         self._earlier.clear()

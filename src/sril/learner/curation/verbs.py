@@ -76,8 +76,7 @@ class Curator(ModelKeeper):
         model, known = self._model, self._model.record.classes
         if len(labels) < (1 if target in known else 2):
             raise SrilError("name two classes or more to merge; `rename` renames one")
-        self._verify_archive()
-        with self._update():
+        with self._update(), self._archive_in_use():
             if target not in known:  # One class takes the name, and keeps what it has learned.
                 heir = min(labels)
                 known = tuple(target if label == heir else name for label, name in enumerate(known))
@@ -154,8 +153,7 @@ class Curator(ModelKeeper):
                 progress.note(
                     f"Left out {count(unused, 'photo')}: taught, repeated or of no class."
                 )
-        self._verify_archive()
-        with self._update():
+        with self._update(), self._archive_in_use():
             model.set_threshold(precision, images, paths, Trainer(self._execution))
             if (result := model.record.threshold) and not result.accepted:
                 advice = "ask for less, give more new photos, or teach more; the model is unchanged"
@@ -176,8 +174,9 @@ class Curator(ModelKeeper):
     def _remembered(self, verb: str) -> Remembered:
         self._require_classes()
         self._require_no_tasks(verb)
-        self._verify_archive()
-        if (known := self._model.remembered(Trainer(self._execution))) is None:
+        with self._archive_in_use():
+            known = self._model.remembered(Trainer(self._execution))
+        if known is None:
             raise SrilError(
                 f"{verb} needs photos or embeddings, and the method {self._model.record.method} "
                 "keeps neither; `rebuild` the model with the default method"
