@@ -10,6 +10,7 @@ from pytest import approx
 from support import labelled, pictures, quick_learner, same_tensors, tensors
 from torch.nn import functional as F
 
+import sril
 from sril.data.images import ImageSet
 from sril.methods.rehearsal.sril import SrilSettings, agreement_masks, distillation_loss
 from sril.networks.backbone import as_images
@@ -216,3 +217,13 @@ def test_nme_is_the_cosine_to_the_mean_direction_of_exemplars_and_their_mirrors(
     method.fit_to_exemplars(task)
     logits = method.classifiers()["nme"].logits(7 * torch.eye(2, 64))
     assert logits.flatten().tolist() == approx([3 / 10**0.5, -1, 1 / 10**0.5, 0], abs=1e-5)
+
+
+def test_sril_beats_replay_with_the_same_head_schedule_and_memory():
+    """On digits, with two exemplars a class. Four seeds gave leads of at least 49 and 5 points."""
+    shared = {"epochs": 6, "memory": 2, "tasks": 3, "head": "lsc", "decay": "cosine"}
+    own, replay = (
+        sril.run("digits", method, device="cpu", precision="float32", **shared)["last_accuracy"]
+        for method in ("sril", "replay")
+    )
+    assert own["cnn"] > replay["cnn"] + 20 and own["nme"] > replay["nme"]
