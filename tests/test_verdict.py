@@ -95,9 +95,11 @@ def test_a_class_of_one_shot_is_not_measured():
     assert set(folds[:6]) == {ALWAYS_FITTED} and set(folds[6:]) == set(range(5))
 
 
-def test_one_shot_is_not_judged_by_a_stray_alone():
-    folds = assign_folds(np.arange(13) // 12, np.zeros(13, int), np.zeros((13, 16), np.uint8))
-    assert set(folds[:12]) == {ALWAYS_FITTED} and folds[12] != ALWAYS_FITTED
+def test_one_shot_and_a_stray_do_not_measure_a_class_but_the_stray_is_audited():
+    photos = np.arange(13) // 12, np.zeros(13, int), np.zeros((13, 16), np.uint8)
+    assert set(assign_folds(*photos)) == {ALWAYS_FITTED}
+    audited = assign_folds(*photos, every_photo=True) != ALWAYS_FITTED
+    assert audited.tolist() == [False] * 12 + [True]
 
 
 def test_small_classes_are_measured_however_many_photos_there_are():

@@ -59,13 +59,15 @@ def assign_folds(
     """Each photo's fold, given its group's number within its class.
 
     A group that is all or nearly all of its class is always fitted: what is left may be one stray.
-    Unless `every_photo`, so are most groups of large classes once there are photos enough, which
-    keeps the cost level.
+    Unless `every_photo`, so is such a stray, which says nothing of its class, and so are most
+    groups of large classes once there are photos enough, which keeps the cost level.
     """
     folds, quota = np.full(len(labels), ALWAYS_FITTED), _quota(np.bincount(labels))
     for rows in rows_by_class(labels).values():
         members = list(rows_by_class(groups[rows]).values())
         members = [group for group in members if len(group) <= _LARGEST_HELD_SHARE * len(rows)]
+        if len(members) < 2 and not every_photo:
+            continue
         if len(rows) > quota and not every_photo:
             members.sort(key=lambda group: len(group) > quota)
             members = members[: np.searchsorted(np.cumsum(list(map(len, members))), quota) + 1]
