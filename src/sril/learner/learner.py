@@ -118,7 +118,7 @@ class Learner(Curator):
         if relabel:
             self._require_no_tasks("relabelling")
             key_at = {photo.path: photo.key for photo in self.taught_photos() if photo.path}
-            relabelling = Relabelling(key_at, needs_pixels=model.method.trains_weights)
+            relabelling = Relabelling(key_at, needs_pixels=not model.method.relabels_without_photos)
         loaded = load_new(found, side, taught, skip_bad, preprocessing, relabelling)
         verdict, outdated = Verdict(), model.taught.without_a_file(loaded.paths)
         paths = {key: path for key, path in loaded.paths.items() if key not in taught} | outdated

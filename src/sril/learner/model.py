@@ -230,7 +230,8 @@ class Model(nn.Module):
             held = held[~surviving(held.keys, held.labels, wanted)]
             labels = np.array([moves[key] for key in split_keys(held.keys)], np.int64)
             images = images + replace(held, labels=labels)
-        if self.method.trains_weights and (unseen := set(moves.values()) - set(images.labels)):
+        unseen = set(moves.values()) - set(images.labels.tolist())
+        if unseen and not self.method.relabels_without_photos:
             raise SrilError(
                 f"the method {self.record.method} has no copy of the photos that would move to "
                 f"{classes[min(unseen)]!r}; teach their files with --relabel, or `rebuild` it"

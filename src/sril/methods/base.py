@@ -68,6 +68,8 @@ class Method(nn.Module):
     """Whether it edits tensors in place by training, which leaves a trace of each photo."""
     validated_by: ClassVar[str]
     """How `learn` gets its `Validation`, in words."""
+    relabels_without_photos: ClassVar[bool] = False
+    """Whether `relabel` does all that is needed, with no images for the `learn` after it."""
     needs_identity: ClassVar[bool] = False
     """Whether each task has a descriptor and classes of its own."""
     offers: ClassVar[Offer] = Offer(0)

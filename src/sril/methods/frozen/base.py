@@ -43,6 +43,7 @@ class Frozen(Method):
 
     settings: FrozenSettings
     trains_weights = False
+    relabels_without_photos = True
     validated_by = "cross-validation that keeps near-duplicates together"
     classifier_name: ClassVar[str]
     labels: Tensor
