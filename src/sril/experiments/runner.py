@@ -87,7 +87,8 @@ def _run_in(
     )
     tasks = Tasks.of(benchmark, protocol, experiment.order, colours)
     chosen.require_room_for(tasks.ends[-1])
-    model.record = model.record.model_copy(update={"preprocessing": tasks.preprocessing})
+    kept = {"preprocessing": tasks.preprocessing, "precision": how.precision}
+    model.record = model.record.model_copy(update=kept)
     initial_weights = experiment.initial_weights()
     with folder.claimed():
         if folder.results.exists():
