@@ -24,7 +24,10 @@ DataLevel = Annotated[
     int | None, typer.Option(help="The level of --data's folders that holds the classes, from 1.")
 ]
 Out = Annotated[Path | None, typer.Option(help="The default is a folder under runs/.")]
-Order = Annotated[int, typer.Option(help="The class order, from 0.")]
+Order = Annotated[
+    int | None,
+    typer.Option(help="The class order: from 0, or 1993 for PyCIL's. The default is the recipe's."),
+]
 Tensorboard = Annotated[
     bool, typer.Option("--tensorboard", help="Write training curves into the run folder.")
 ]
@@ -41,7 +44,7 @@ def run(
     data: Data = None,
     class_level: DataLevel = None,
     out: Out = None,
-    order: Order = 0,
+    order: Order = None,
     seed: int = 1,
     device: Device = None,
     tensorboard: Tensorboard = False,
@@ -79,7 +82,7 @@ def tune(
     out: Out = None,
     trials: Annotated[int, typer.Option(help="How many settings to try.")] = 6,
     tasks: Annotated[int, typer.Option(help="How many of the recipe's tasks a trial runs.")] = 5,
-    order: Order = 0,
+    order: Order = None,
     seed: int = 1,
     device: Device = None,
     changes: Overrides = None,

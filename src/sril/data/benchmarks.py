@@ -2,10 +2,12 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
+from operator import add
 from pathlib import Path
-from typing import Literal
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -18,11 +20,10 @@ from sril.data.loading import load_all
 from sril.data.preprocessing import Colours, Preprocessing
 from sril.data.sources import Photos, labelled
 from sril.data.streaming import PhotoFiles
-from sril.errors import SrilError
+from sril.errors import SrilError, unknown
 
-DataName = Literal[
-    "digits", "cifar100", "imagenet100", "imagenet100-lucir", "imagenet1000", "folders"
-]
+PYCIL_ORDER = 1993
+"""The seed of the shuffle that PyCIL, PILOT and the ImageNet papers use."""
 _DIGITS_TEST_SHARE = 0.25
 
 
@@ -31,98 +32,163 @@ class Benchmark:
     train: ImageSet
     test: ImageSet
     class_names: list[str]
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    """How its photos became these pixels."""
+    domains: dict[str, "Benchmark"] = field(default_factory=dict)
+    """If it has any, `train` and `test` hold their images end to end."""
+
+    @classmethod
+    def of_domains(cls, domains: dict[str, "Benchmark"]) -> "Benchmark":
+        (first_name, first), *others = domains.items()
+        for name, other in others:
+            if lopsided := sorted(set(first.class_names) ^ set(other.class_names)):
+                raise SrilError(
+                    f"class {lopsided[0]!r} is in only one of the domains {first_name} and {name}"
+                )
+        train = reduce(add, (domain.train for domain in domains.values()))
+        test = reduce(add, (domain.test for domain in domains.values()))
+        return replace(first, train=train, test=test, domains=domains)
 
     def on_validation(self, share: float) -> "Benchmark":
         """Test on a share of each class's training images, so that test images choose nothing."""
+        if self.domains:
+            return self.of_domains({n: d.on_validation(share) for n, d in self.domains.items()})
         train, test = _split(self.train, share)
         return replace(self, train=train, test=test)
 
 
+class Reading(NamedTuple):
+    """How to turn a data set's photos into pixels."""
+
+    side: int
+    stream: bool
+    colours: Colours
+    class_level: int | None
+
+
+class DataSet(NamedTuple):
+    load: Callable[[Path | None, Reading], Benchmark]
+    orders: Callable[[], list[list[int]]] = list
+    """The class orders that papers publish for it."""
+    takes_folders: bool = True
+    """Whether `--data` may be class folders in any layout."""
+
+
 def load_benchmark(
-    name: DataName,
+    name: str,
     location: Path | None,
     side: int,
     stream: bool = False,
     colours: Colours = "srgb",
     class_level: int | None = None,
+    domains: Sequence[str] = (),
 ) -> Benchmark:
     """`stream` leaves the photos of class folders on disk, as ImageNet's always are."""
-    if class_level and name not in ("folders", "cifar100"):
+    data_set, reading = DATA_SETS[name], Reading(side, stream, colours, class_level)
+    if class_level and not data_set.takes_folders:
         raise SrilError(f"the class level applies to folders of your own, and not to {name}")
-    if name == "digits":
-        if location:
-            raise SrilError("the digits come with scikit-learn, so this recipe takes no --data")
-        return _digits(side)
     if location and not location.exists():
         raise SrilError(f"{location} does not exist")
-    if name == "folders":
-        if not location:
-            raise SrilError("this recipe needs --data: a folder with train/ and test/ inside")
-        return _folders(location, side, stream, colours, class_level)
-    if name in imagenet.CLASSES:
+    if not domains:
+        return data_set.load(location, reading)
+    if not (location and location.is_dir()):
+        raise SrilError("this recipe needs --data: a folder with a folder for each domain")
+    present = [folder.name for folder in location.glob("[!.]*/")]
+    for absent in (domain for domain in domains if not (location / domain).exists()):
+        raise unknown("domain", absent, present)
+    return Benchmark.of_domains({each: data_set.load(location / each, reading) for each in domains})
+
+
+def class_order(name: str, classes: int, order: int) -> list[int]:
+    """A published order if there are any; otherwise 0 is name order and the rest are shuffles."""
+    if order != PYCIL_ORDER and (orders := DATA_SETS[name].orders()):
+        return orders[order]
+    return _shuffled(classes, order) if order else [*range(classes)]
+
+
+def _shuffled(classes: int, seed: int) -> list[int]:
+    return np.random.RandomState(seed).permutation(classes).tolist()
+
+
+def _digits(location: Path | None, reading: Reading) -> Benchmark:
+    if location:
+        raise SrilError("the digits come with scikit-learn, so this recipe takes no --data")
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    grey = (digits.images * (255 / 16)).round().astype(np.uint8)
+    images = _resized(grey[..., None].repeat(3, axis=3), digits.target, reading.side)
+    names = [str(digit) for digit in range(10)]
+    return Benchmark(*_split(images, _DIGITS_TEST_SHARE), names, _whole(reading))
+
+
+def _cifar100(location: Path | None, reading: Reading) -> Benchmark:
+    official = cifar.find_official(location) if location else cifar.download()
+    if not official or is_zip(official):
+        return _folders_of("CIFAR-100", cifar.CLASSES, location, reading)
+    train, test, names = cifar.read_official(official)
+    sets = _resized(*train, reading.side), _resized(*test, reading.side)
+    return _with_all_classes(Benchmark(*sets, names, _whole(reading)), "CIFAR-100", cifar.CLASSES)
+
+
+def _cifar100_orders() -> list[list[int]]:
+    return json.loads(Path(__file__).with_name("cifar100_orders.json").read_bytes())["orders"]
+
+
+def _imagenet(name: str) -> DataSet:
+    def load(location: Path | None, reading: Reading) -> Benchmark:
         if not location:
             raise SrilError("this recipe needs --data: ImageNet's folder, with train/ and val/")
-        return _streamed(*imagenet.find_files(name, location), side, colours)
-    official = cifar.find_official(location) if location else cifar.download()
-    if official and not is_zip(official):
-        train, test, names = cifar.read_official(official)
-        benchmark = Benchmark(_resized(*train, side), _resized(*test, side), names)
-    else:
-        assert location
-        benchmark = _folders(location, side, stream, colours, class_level)
-    if (found := len(benchmark.class_names)) != cifar.CLASSES:
+        return _streamed(*imagenet.find_files(name, location), reading)
+
+    return DataSet(load, lambda: [_shuffled(imagenet.CLASSES[name], PYCIL_ORDER)], False)
+
+
+def _folders_of(title: str, classes: int, location: Path | None, reading: Reading) -> Benchmark:
+    return _with_all_classes(_folders(location, reading), title, classes)
+
+
+def _with_all_classes(benchmark: Benchmark, title: str, classes: int) -> Benchmark:
+    if (found := len(benchmark.class_names)) != classes:
         raise SrilError(
-            f"{location} has {found} classes, but CIFAR-100 has {cifar.CLASSES}; "
+            f"the data has {found} classes, but {title} has {classes}; "
             "for other images add --set data=folders"
         )
     return benchmark
 
 
-def published_orders(name: DataName) -> list[list[int]]:
-    if name in imagenet.CLASSES:
-        return [
-            np.random.RandomState(imagenet.ORDER_SEED).permutation(imagenet.CLASSES[name]).tolist()
-        ]
-    if name != "cifar100":
-        return []
-    return json.loads(Path(__file__).with_name("cifar100_orders.json").read_bytes())["orders"]
-
-
-def class_order(name: DataName, classes: int, order: int) -> list[int]:
-    """A published order if there are any; otherwise 0 is name order and the rest are shuffles."""
-    if orders := published_orders(name):
-        return orders[order]
-    return (
-        np.random.RandomState(order).permutation(classes).tolist() if order else [*range(classes)]
-    )
-
-
-def _digits(side: int) -> Benchmark:
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    grey = (digits.images * (255 / 16)).round().astype(np.uint8)
-    images = _resized(grey[..., None].repeat(3, axis=3), digits.target, side)
-    return Benchmark(*_split(images, _DIGITS_TEST_SHARE), [str(digit) for digit in range(10)])
-
-
-def _folders(
-    location: Path, side: int, stream: bool, colours: Colours, class_level: int | None
-) -> Benchmark:
-    train_photos = labelled(location, None, "train", (), class_level)
+def _folders(location: Path | None, reading: Reading) -> Benchmark:
+    if not location:
+        raise SrilError("this recipe needs --data: a folder with train/ and test/ inside")
+    train_photos = labelled(location, None, "train", (), reading.class_level)
     if train_photos.split is None:
         raise SrilError(
             f"{location} is neither the official data set nor photos in a training and a test "
             "split, such as train/ and test/ class folders"
         )
     classes = {photo.label for photo in train_photos.items}
-    test_photos = labelled(location, None, "test", classes, class_level)
+    test_photos = labelled(location, None, "test", classes, reading.class_level)
     _require_same_classes(location, classes, (photo.label for photo in test_photos.items))
-    if stream:
-        return _streamed(_by_class(train_photos), _by_class(test_photos), side, colours)
-    whole = Preprocessing(colours=colours)
-    train, test = load_all(train_photos, side, whole), load_all(test_photos, side, whole)
-    return Benchmark(train.images, test.images, train.class_names)
+    if reading.stream:
+        return _streamed(_by_class(train_photos), _by_class(test_photos), reading)
+    whole = _whole(reading)
+    train, test = (load_all(photos, reading.side, whole) for photos in (train_photos, test_photos))
+    return Benchmark(train.images, test.images, train.class_names, whole)
+
+
+DATA_SETS = {
+    "digits": DataSet(_digits, takes_folders=False),
+    "cifar100": DataSet(_cifar100, _cifar100_orders),
+    **{name: _imagenet(name) for name in imagenet.CLASSES},
+    "cub200": DataSet(partial(_folders_of, "CUB-200", 200)),
+    "imagenet-r": DataSet(partial(_folders_of, "ImageNet-R", 200)),
+    "imagenet-a": DataSet(partial(_folders_of, "ImageNet-A", 200)),
+    "folders": DataSet(_folders),
+}
+
+
+def _whole(reading: Reading) -> Preprocessing:
+    return Preprocessing(colours=reading.colours)
 
 
 def _require_same_classes(location: Path, train: Iterable[str], test: Iterable[str]) -> None:
@@ -137,15 +203,13 @@ def _by_class(photos: Photos) -> imagenet.Files:
     return files
 
 
-def _streamed(
-    train: imagenet.Files, test: imagenet.Files, side: int, colours: Colours
-) -> Benchmark:
-    names = sorted(train)
+def _streamed(train: imagenet.Files, test: imagenet.Files, reading: Reading) -> Benchmark:
+    names, cropped = sorted(train), Preprocessing(colours=reading.colours, framing="centre-crop")
     sets = (
-        PhotoFiles.labelled((files[name] for name in names), side, colours)
+        PhotoFiles.labelled((files[name] for name in names), reading.side, cropped)
         for files in (train, test)
     )
-    return Benchmark(next(sets), next(sets), names)
+    return Benchmark(next(sets), next(sets), names, cropped)
 
 
 def _resized(pixels: np.ndarray, labels: np.ndarray, side: int) -> ImageSet:

@@ -9,7 +9,6 @@ from sril.data.folders import Place, photos_under, stem_of
 from sril.errors import SrilError, count, first_line
 
 CLASSES = {"imagenet100": 100, "imagenet100-lucir": 100, "imagenet1000": 1000}
-ORDER_SEED = 1993
 _DEVKIT = "ILSVRC2012_devkit_t12"
 Files = dict[str, list[Place]]
 

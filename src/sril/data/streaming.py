@@ -13,28 +13,30 @@ from sril.data.content import read_encoded
 from sril.data.file_keys import keys_of_files
 from sril.data.images import ImageSet, key_of, stack_keys
 from sril.data.loading import decoding_pool
-from sril.data.preprocessing import Colours, Preprocessing
+from sril.data.preprocessing import Preprocessing
 from sril.errors import SrilError
+
+_CROPPED = Preprocessing(framing="centre-crop")
 
 
 class PhotoFiles:
     """`files` are paths, or members of an archive."""
 
-    def __init__(self, files: Sequence[Any], side: int, colours: Colours) -> None:
+    def __init__(self, files: Sequence[Any], side: int, preprocessing: Preprocessing) -> None:
         # A million paths take far less memory as text.
         self._files = [str(file) if isinstance(file, Path) else file for file in files]
         self._side = side
-        self.preprocessing = Preprocessing(colours=colours, framing="centre-crop")
+        self.preprocessing = preprocessing
 
     @classmethod
     def labelled(
-        cls, by_class: Iterable[list[Any]], side: int, colours: Colours = "srgb"
+        cls, by_class: Iterable[list[Any]], side: int, preprocessing: Preprocessing = _CROPPED
     ) -> ImageSet:
         classes = list(by_class)
         files = [file for of_class in classes for file in of_class]
         labels = np.arange(len(classes), dtype=np.int64).repeat([*map(len, classes)])
         keys = keys_of_files(classes)
-        return ImageSet(cls(files, side, colours), side, np.arange(len(files)), labels, keys)
+        return ImageSet(cls(files, side, preprocessing), side, np.arange(len(files)), labels, keys)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         return self.cropped(rows, None)

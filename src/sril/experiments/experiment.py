@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sril.data.benchmarks import published_orders
+from sril.data.benchmarks import DATA_SETS, PYCIL_ORDER
 from sril.data.images import key_of
 from sril.errors import SrilError
 from sril.experiments.recipe import Protocol, Recipe, load_recipe
@@ -55,7 +55,7 @@ class Experiment:
         cls,
         recipe: str,
         method: MethodChoice | None,
-        order: int,
+        order: int | None,
         seed: int,
         changes: Mapping[str, Any],
     ) -> "Experiment":
@@ -64,12 +64,19 @@ class Experiment:
         how = HowToRun.parse({key: changes[key] for key in HOW_TO_RUN & changes.keys()})
         resolved = loaded.resolve(method, {k: v for k, v in changes.items() if k not in HOW_TO_RUN})
         name = Path(recipe).name.removesuffix(".toml")
+        if order is None:
+            order = 0 if resolved[0].class_order else loaded.order
         return cls(name, loaded, method, order, seed, dict(changes), *resolved, how)
 
     def require_order(self) -> None:
-        orders = len(published_orders(self.protocol.data)) or 2**32
-        if not 0 <= self.order < orders:
-            raise SrilError(f"the class order must be from 0 to {orders - 1}, not {self.order}")
+        if self.protocol.class_order and self.order:
+            raise SrilError("class_order fixes the order, so leave --order out")
+        orders = len(DATA_SETS[self.protocol.data].orders()) or 2**32
+        if not (0 <= self.order < orders or self.order == PYCIL_ORDER):
+            raise SrilError(
+                f"the class order must be from 0 to {orders - 1}, or {PYCIL_ORDER} for PyCIL's, "
+                f"not {self.order}"
+            )
 
     def initial_weights(self) -> str | None:
         """A hash of the pretrained weights, whatever file or hub they come from."""

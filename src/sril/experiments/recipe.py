@@ -2,12 +2,13 @@
 
 import tomllib
 from collections.abc import Mapping
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from sril.data.benchmarks import DataName
+from sril.data.benchmarks import DATA_SETS
 from sril.data.conditions import Condition
 from sril.errors import SrilError, unknown
 from sril.methods.base import MethodSettings
@@ -25,11 +26,22 @@ _BUILT_IN = Path(__file__).with_name("recipes")
 
 
 class Protocol(Settings):
-    data: DataName
+    data: str
     first_classes: int | None = Field(None, ge=1)
-    increment: int | None = Field(None, ge=1)
+    increment: PositiveInt | tuple[PositiveInt, ...] | None = None
+    """The size of every later task, or of each."""
     conditions: tuple[Condition, ...] = ()
     """In place of those two: a task for each, with every class and its own share of the images."""
+    domains: tuple[str, ...] = ()
+    """In place of those two: a task for each of these folders, which all hold every class."""
+    class_order: tuple[int | str, ...] = ()
+    """The classes in the order taught, by name or by their number in the data set."""
+    shots: int | None = Field(None, ge=1)
+    """How many training images a class keeps in each task after the first."""
+    imbalance: float | None = Field(None, gt=0, le=1)
+    """The share of its training images that the rarest class keeps."""
+    imbalance_ranks: Literal["shuffled", "ordered"] = "shuffled"
+    """Whether the seed picks the rare classes, or they are the last to be taught."""
     task_identity: bool = False
     """Whether prediction is told the task."""
     tasks: int | None = Field(None, ge=1)
@@ -43,16 +55,33 @@ class Protocol(Settings):
     class_level: int | None = Field(None, ge=1, exclude=True)
     """Which level of folders holds the classes. A run records the labels that this leads to."""
 
+    @field_validator("data")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        if name not in DATA_SETS:
+            raise unknown("data set", name, DATA_SETS)
+        return name
+
     @model_validator(mode="after")
     def _has_tasks(self) -> Self:
-        if len(set(self.conditions)) < len(self.conditions):
-            raise ValueError("a condition is listed twice")
+        if self.conditions and self.domains:
+            raise ValueError("give conditions or domains, not both")
+        kind, listed = ("domain", self.domains) if self.domains else ("condition", self.conditions)
+        if len(set(listed)) < len(listed):
+            raise ValueError(f"a {kind} is listed twice")
         for key in ("first_classes", "increment"):
-            if self.conditions and getattr(self, key):
-                raise ValueError(f"each condition is a task with every class, so leave {key} out")
-            if not self.conditions and not getattr(self, key):
+            if listed and getattr(self, key):
+                raise ValueError(f"each {kind} is a task with every class, so leave {key} out")
+            if not listed and not getattr(self, key):
                 raise ValueError(f"recipe key {key!r} is missing")
+        if self.imbalance_ranks != "shuffled" and not self.imbalance:
+            raise ValueError("imbalance_ranks has no effect without imbalance")
         return self
+
+    @property
+    def scenario(self) -> str:
+        """What changes from task to task."""
+        return next((key for key in ("conditions", "domains") if getattr(self, key)), "classes")
 
     def task_ends(self, available: int) -> list[int]:
         """How many classes are known after each task. The last task may be smaller."""
@@ -63,7 +92,18 @@ class Protocol(Settings):
                 f"the data has {available} classes, which does not suit "
                 f"first_classes = {first} and classes = {last}"
             )
-        ends = [last] * len(self.conditions) or [*range(first, last, self.increment or 1), last]
+        if not self.increment:
+            ends = [last] * len(self.conditions or self.domains)
+        elif isinstance(self.increment, int):
+            ends = [*range(first, last, self.increment), last]
+        else:
+            ends = list(accumulate(self.increment, initial=first))
+            if ends[-1] > available:
+                raise SrilError(
+                    f"first_classes and increment add up to {ends[-1]} classes, "
+                    f"but the data has {available}"
+                )
+            ends = list(dict.fromkeys(min(end, last) for end in ends))
         return ends[: self.tasks]
 
 
@@ -82,6 +122,8 @@ class Recipe(Protocol):
     description: str = ""
     extends: str | None = None
     method: str = "sril"
+    order: int = Field(0, ge=0)
+    """The class order of a run that asks for none."""
     settings: dict[str, Any] = Field(default_factory=dict)
     """For every method that has them."""
     methods: dict[str, dict[str, Any]] = Field(default_factory=dict)
@@ -108,6 +150,8 @@ class Recipe(Protocol):
         for key in overrides.keys() - own.keys() - Protocol.model_fields.keys():
             raise unknown(f"{method} setting", key, [*own, *Protocol.model_fields])
         protocol = {key: overrides.get(key, getattr(self, key)) for key in Protocol.model_fields}
+        if overrides.get("domains") or overrides.get("conditions"):  # They replace the split.
+            protocol |= {key: overrides.get(key) for key in ("first_classes", "increment")}
         if kind.needs_identity:
             if not overrides.get("task_identity", True):
                 raise SrilError(f"{method} is always told the task; leave task_identity out")

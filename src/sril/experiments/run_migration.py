@@ -40,6 +40,11 @@ _ADDED_TO_PROTOCOL: Json = {
     "tasks": None,
     "task_identity": False,
     "stream": False,
+    "domains": [],
+    "class_order": [],
+    "shots": None,
+    "imbalance": None,
+    "imbalance_ranks": "shuffled",
 }
 
 

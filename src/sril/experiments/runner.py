@@ -38,7 +38,7 @@ def run(
     *,
     data: str | PathLike[str] | None = None,
     out: str | PathLike[str] | None = None,
-    order: int = 0,
+    order: int | None = None,
     seed: int = 1,
     device: str | None = None,
     overrides: dict[str, Any] | None = None,
@@ -83,9 +83,9 @@ def _run_in(
     side = model.record.backbone.image_size
     colours = folder.log["colours"]
     benchmark = load_benchmark(
-        protocol.data, data, side, protocol.stream, colours, protocol.class_level
+        protocol.data, data, side, protocol.stream, colours, protocol.class_level, protocol.domains
     )
-    tasks = Tasks.of(benchmark, protocol, experiment.order, colours)
+    tasks = Tasks.of(benchmark, protocol, experiment.order, experiment.seed)
     chosen.require_room_for(tasks.ends[-1])
     kept = {"preprocessing": tasks.preprocessing, "precision": how.precision}
     model.record = model.record.model_copy(update=kept)

@@ -1,29 +1,16 @@
 """A benchmark, cut into tasks as a protocol says."""
 
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sril.data import conditions
 from sril.data.benchmarks import Benchmark, class_order
-from sril.data.images import ImageSet, rows_by_class
-from sril.data.names import LONGEST_NAME
-from sril.data.preprocessing import Colours, Preprocessing
-from sril.data.streaming import PhotoFiles, keyed_by_name
-from sril.errors import SrilError
+from sril.data.preprocessing import Preprocessing
+from sril.data.streaming import keyed_by_name
+from sril.errors import SrilError, unknown
 from sril.experiments.recipe import Protocol
+from sril.experiments.scenarios import SCENARIOS, TaskData, thinned
 from sril.methods.base import MethodSettings
-
-
-class TaskData(NamedTuple):
-    """One task. Its images are labelled by position in `names`."""
-
-    descriptor: str
-    train: ImageSet
-    test: ImageSet
-    names: list[str]
 
 
 @dataclass(frozen=True)
@@ -43,26 +30,27 @@ class Tasks:
 
     @classmethod
     def of(
-        cls, benchmark: Benchmark, protocol: Protocol, order_number: int, colours: Colours = "srgb"
+        cls, benchmark: Benchmark, protocol: Protocol, order_number: int, seed: int = 1
     ) -> "Tasks":
-        is_streamed = isinstance(benchmark.train.pixels, PhotoFiles)
-        preprocessing = Preprocessing(
-            colours=colours, framing="centre-crop" if is_streamed else "stretch"
-        )
         if protocol.validation:
             benchmark = benchmark.on_validation(protocol.validation)
-        ends = protocol.task_ends(len(benchmark.class_names))
-        order = class_order(protocol.data, len(benchmark.class_names), order_number)
-        position = np.argsort(order)
-        train, test = (s.relabelled(position) for s in (benchmark.train, benchmark.test))
+        available = benchmark.class_names
+        order = _numbered(protocol.class_order, available) or class_order(
+            protocol.data, len(available), order_number
+        )
+        listed = len(order)
+        ends = protocol.task_ends(listed)
+        position = np.argsort([*order, *sorted(set(range(len(available))) - set(order))])
         order = order[: ends[-1]]
-        names = [benchmark.class_names[label] for label in order]
-        if protocol.conditions:
-            data = _by_condition(train, test, names, protocol.conditions)[: len(ends)]
-        else:
-            data = _by_class(train, test, names, ends)
+        names = [available[label] for label in order]
+        ordered = _relabelled(benchmark, position)
+        data = SCENARIOS[protocol.scenario](ordered, protocol, ends)
+        # Ranks are dealt among all the protocol's classes, so stopping early changes no task.
+        whole = protocol.model_copy(update={"tasks": None}).task_ends(listed)[-1]
+        data = thinned(data[: len(ends)], ordered.class_names[:whole], protocol, seed)
         # A streamed run may stop at a damaged photo, and must resume once that is mended.
-        named = (keyed_by_name(s).relabelled(position) for s in (benchmark.train, benchmark.test))
+        parts = benchmark.domains.values() or [benchmark]
+        named = (keyed_by_name(s).relabelled(position) for p in parts for s in (p.train, p.test))
         fingerprint = "".join(images.fingerprint() for images in named)
         images = benchmark.train.fingerprint()[:16] + benchmark.test.fingerprint()[:16]
         return cls(
@@ -71,9 +59,9 @@ class Tasks:
             names,
             ends,
             protocol.task_identity,
-            len(train),
+            len(benchmark.train),
             fingerprint,
-            preprocessing,
+            benchmark.preprocessing,
             images,
         )
 
@@ -83,38 +71,31 @@ class Tasks:
         return [settings.planned_steps(*counts) for counts in before]
 
 
-def _classes(images: ImageSet, start: int, end: int) -> ImageSet:
-    chosen = images[(start <= images.labels) & (images.labels < end)]
-    return chosen.relabelled(np.arange(end) - start)
+def _numbered(listed: tuple[int | str, ...], names: list[str]) -> list[int]:
+    """The labels of the classes in a `class_order`."""
+    label_of, labels = {name: label for label, name in enumerate(names)}, []
+    for each in listed:
+        if isinstance(each, str):
+            if each not in label_of:
+                raise unknown("class", each, names)
+        elif label_of.get(str(each), each) != each:
+            raise SrilError(
+                f"{each} in class_order could be the class of that name or of that number; "
+                "list the names, in quotes"
+            )
+        elif not 0 <= each < len(names):
+            raise SrilError(f"class_order has {each}, but classes go from 0 to {len(names) - 1}")
+        labels.append(label_of[each] if isinstance(each, str) else each)
+    if len(set(labels)) < len(labels):
+        raise SrilError("a class is listed twice in class_order")
+    return labels
 
 
-def _by_class(train: ImageSet, test: ImageSet, names: list[str], ends: list[int]) -> list[TaskData]:
-    return [
-        TaskData(
-            f"task {number}: {', '.join(names[start:end])}"[:LONGEST_NAME],
-            _classes(train, start, end),
-            _classes(test, start, end),
-            names[start:end],
-        )
-        for number, (start, end) in enumerate(pairwise([0, *ends]), start=1)
-    ]
-
-
-def _by_condition(
-    train: ImageSet, test: ImageSet, names: list[str], listed: tuple[conditions.Condition, ...]
-) -> list[TaskData]:
-    trains, tests = (_dealt(_classes(s, 0, len(names)), len(listed)) for s in (train, test))
-    return [
-        TaskData(conditions.descriptor_of(c), conditions.under(c, a), conditions.under(c, b), names)
-        for c, a, b in zip(listed, trains, tests, strict=True)
-    ]
-
-
-def _dealt(images: ImageSet, hands: int) -> list[ImageSet]:
-    """Each class's images, dealt out in turn."""
-    hand = np.zeros(len(images), np.int64)
-    for label, rows in rows_by_class(images.labels).items():
-        if len(rows) < hands:
-            raise SrilError(f"{hands} conditions need {hands} images or more of every class")
-        hand[rows] = (label + np.arange(len(rows))) % hands
-    return [images[hand == number] for number in range(hands)]
+def _relabelled(benchmark: Benchmark, position: np.ndarray) -> Benchmark:
+    return replace(
+        benchmark,
+        train=benchmark.train.relabelled(position),
+        test=benchmark.test.relabelled(position),
+        class_names=[benchmark.class_names[label] for label in np.argsort(position)],
+        domains={name: _relabelled(each, position) for name, each in benchmark.domains.items()},
+    )

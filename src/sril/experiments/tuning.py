@@ -31,7 +31,7 @@ def tune(
     out: str | PathLike[str] | None = None,
     trials: int = 6,
     tasks: int = 5,
-    order: int = 0,
+    order: int | None = None,
     seed: int = 1,
     device: str | None = None,
     overrides: dict[str, Any] | None = None,

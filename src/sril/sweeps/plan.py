@@ -50,15 +50,16 @@ def plan(jobs: list[Job], data: Path | None, out: Path, execution: Execution) ->
     first_tasks: set[tuple[object, ...]] = set()
 
     @lru_cache(maxsize=8)
-    def tasks_of(protocol: Protocol, side: int, order: int, colours: Colours) -> Tasks:
+    def tasks_of(protocol: Protocol, side: int, order: int, seed: int, colours: Colours) -> Tasks:
         benchmark = benchmarks(
             protocol.data,
             side=side,
             stream=protocol.stream,
             colours=colours,
             class_level=protocol.class_level,
+            domains=protocol.domains,
         )
-        return Tasks.of(benchmark, protocol, order, colours)
+        return Tasks.of(benchmark, protocol, order, seed)
 
     planned = []
     for job in jobs:
@@ -68,7 +69,7 @@ def plan(jobs: list[Job], data: Path | None, out: Path, execution: Execution) ->
         if network not in speeds:
             speeds[network] = _probe(each, execution)
         side, pace = speeds[network]
-        tasks = tasks_of(each.protocol, side, each.order, run_folder.log["colours"])
+        tasks = tasks_of(each.protocol, side, each.order, each.seed, run_folder.log["colours"])
         if run_folder.results.exists():
             if (source := (chosen.backbone, chosen.weights, side)) not in weights:
                 weights[source] = each.initial_weights()

@@ -23,7 +23,8 @@ class Grid(Settings):
     recipes: list[str] = Field(min_length=1)
     methods: list[str | None] = Field([None], min_length=1)
     """None is the recipe's own."""
-    orders: list[int] = Field([0], min_length=1)
+    orders: list[int | None] = Field([None], min_length=1)
+    """None is the recipe's own."""
     seeds: list[int] = Field([1], min_length=1)
     set: dict[str, Any] = Field(default_factory=dict)
     vary: dict[str, list[Any]] = Field(default_factory=dict)
@@ -115,16 +116,17 @@ def _expanded(grid: Grid, folder: Path, changes: Mapping[str, Any]) -> Iterator[
         keys = _keys_of(load_recipe(recipe, method).method_for(method, asked))
         experiment = _plainest(recipe, method, {k: v for k, v in asked.items() if k in keys})
         for order, seed in product(grid.orders, grid.seeds):
-            yield Job(replace(experiment, order=order, seed=seed), recipe)
+            chosen = experiment.order if order is None else order
+            yield Job(replace(experiment, order=chosen, seed=seed), recipe)
 
 
 def _plainest(recipe: str, method: str | None, changes: dict[str, Any]) -> Experiment:
     """Without changes that change nothing, so that suites share the folder of a common run."""
-    experiment = Experiment.of(recipe, method, 0, 1, changes)
+    experiment = Experiment.of(recipe, method, None, 1, changes)
     for key in [key for key in changes if key not in HOW_TO_RUN]:
         try:
             plainer = Experiment.of(
-                recipe, method, 0, 1, {k: v for k, v in experiment.changes.items() if k != key}
+                recipe, method, None, 1, {k: v for k, v in experiment.changes.items() if k != key}
             )
         except SrilError:  # The other changes need this one.
             continue
