@@ -64,6 +64,12 @@ class Reading(NamedTuple):
     stream: bool
     colours: Colours
     class_level: int | None
+    bicubic_crop: bool
+
+    def preprocessing(self, streamed: bool = False) -> Preprocessing:
+        if self.bicubic_crop:
+            return Preprocessing(colours=self.colours, framing="bicubic-crop")
+        return Preprocessing(colours=self.colours, framing="centre-crop" if streamed else "stretch")
 
 
 class DataSet(NamedTuple):
@@ -82,9 +88,10 @@ def load_benchmark(
     colours: Colours = "srgb",
     class_level: int | None = None,
     domains: Sequence[str] = (),
+    bicubic_crop: bool = False,
 ) -> Benchmark:
     """`stream` leaves the photos of class folders on disk, as ImageNet's always are."""
-    data_set, reading = DATA_SETS[name], Reading(side, stream, colours, class_level)
+    data_set, reading = DATA_SETS[name], Reading(side, stream, colours, class_level, bicubic_crop)
     if class_level and not data_set.takes_folders:
         raise SrilError(f"the class level applies to folders of your own, and not to {name}")
     if location and not location.exists():
@@ -117,9 +124,9 @@ def _digits(location: Path | None, reading: Reading) -> Benchmark:
 
     digits = load_digits()
     grey = (digits.images * (255 / 16)).round().astype(np.uint8)
-    images = _resized(grey[..., None].repeat(3, axis=3), digits.target, reading.side)
+    images = _resized(grey[..., None].repeat(3, axis=3), digits.target, reading)
     names = [str(digit) for digit in range(10)]
-    return Benchmark(*_split(images, _DIGITS_TEST_SHARE), names, _whole(reading))
+    return Benchmark(*_split(images, _DIGITS_TEST_SHARE), names, reading.preprocessing())
 
 
 def _cifar100(location: Path | None, reading: Reading) -> Benchmark:
@@ -127,8 +134,10 @@ def _cifar100(location: Path | None, reading: Reading) -> Benchmark:
     if not official or is_zip(official):
         return _folders_of("CIFAR-100", cifar.CLASSES, location, reading)
     train, test, names = cifar.read_official(official)
-    sets = _resized(*train, reading.side), _resized(*test, reading.side)
-    return _with_all_classes(Benchmark(*sets, names, _whole(reading)), "CIFAR-100", cifar.CLASSES)
+    sets = _resized(*train, reading), _resized(*test, reading)
+    return _with_all_classes(
+        Benchmark(*sets, names, reading.preprocessing()), "CIFAR-100", cifar.CLASSES
+    )
 
 
 def _cifar100_orders() -> list[list[int]]:
@@ -169,9 +178,9 @@ def _folders(location: Path | None, reading: Reading) -> Benchmark:
     classes = {photo.label for photo in train_photos.items}
     test_photos = labelled(location, None, "test", classes, reading.class_level)
     _require_same_classes(location, classes, (photo.label for photo in test_photos.items))
-    if reading.stream:
+    if reading.stream or reading.bicubic_crop:  # A training crop is cut from the whole photo.
         return _streamed(_by_class(train_photos), _by_class(test_photos), reading)
-    whole = _whole(reading)
+    whole = reading.preprocessing()
     train, test = (load_all(photos, reading.side, whole) for photos in (train_photos, test_photos))
     return Benchmark(train.images, test.images, train.class_names, whole)
 
@@ -187,10 +196,6 @@ DATA_SETS = {
 }
 
 
-def _whole(reading: Reading) -> Preprocessing:
-    return Preprocessing(colours=reading.colours)
-
-
 def _require_same_classes(location: Path, train: Iterable[str], test: Iterable[str]) -> None:
     if lopsided := sorted(set(train) ^ set(test)):
         raise SrilError(f"{location}: class {lopsided[0]!r} is in only one of train and test")
@@ -204,7 +209,7 @@ def _by_class(photos: Photos) -> imagenet.Files:
 
 
 def _streamed(train: imagenet.Files, test: imagenet.Files, reading: Reading) -> Benchmark:
-    names, cropped = sorted(train), Preprocessing(colours=reading.colours, framing="centre-crop")
+    names, cropped = sorted(train), reading.preprocessing(streamed=True)
     sets = (
         PhotoFiles.labelled((files[name] for name in names), reading.side, cropped)
         for files in (train, test)
@@ -212,8 +217,10 @@ def _streamed(train: imagenet.Files, test: imagenet.Files, reading: Reading) -> 
     return Benchmark(next(sets), next(sets), names, cropped)
 
 
-def _resized(pixels: np.ndarray, labels: np.ndarray, side: int) -> ImageSet:
-    images = ImageSet.of(pixels, labels)
+def _resized(pixels: np.ndarray, labels: np.ndarray, reading: Reading) -> ImageSet:
+    images, side = ImageSet.of(pixels, labels), reading.side
+    if reading.bicubic_crop:
+        return replace(images, pixels=_Cropping(pixels, side, reading.preprocessing()), side=side)
     if images.side == side:
         return images
     return replace(images, pixels=_Resizing(pixels, side), side=side)
@@ -227,6 +234,23 @@ class _Resizing:
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         resized = [to_pixels(Image.fromarray(image), self.side) for image in self.source[rows]]
         return np.array(resized, np.uint8).reshape(len(rows), self.side, self.side, 3)
+
+
+@dataclass(frozen=True)
+class _Cropping:
+    source: np.ndarray
+    side: int
+    preprocessing: Preprocessing
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return self.cropped(rows, None)
+
+    def cropped(self, rows: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+        images = np.empty((len(rows), self.side, self.side, 3), np.uint8)
+        for at, image in enumerate(map(Image.fromarray, self.source[rows])):
+            numbers = None if noise is None else noise[at]
+            images[at] = to_pixels(image, self.side, self.preprocessing, numbers)
+        return images
 
 
 def _split(images: ImageSet, share: float) -> tuple[ImageSet, ImageSet]:

@@ -13,9 +13,9 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from sril.data import bit_depth, colour
 from sril.data.content import is_encoded, read_encoded
-from sril.data.images import key_of, random_box
+from sril.data.images import fitting_box, key_of, random_box
 from sril.data.pillow_guard import MOST_PIXELS, guarded, too_many_pixels
-from sril.data.preprocessing import Colours, Preprocessing, centre_box
+from sril.data.preprocessing import Colours, Preprocessing, centre_box, whole_pixel_box
 from sril.errors import SrilError
 
 _SUFFIXES = "jpg jpeg jpe jfif mpo png webp gif bmp tif tiff avif heic heif hif ppm pgm"
@@ -66,22 +66,31 @@ def to_pixels(
     noise: np.ndarray | None = None,
     most_pixels: int = MOST_PIXELS,
 ) -> np.ndarray:
-    """uint8 (side, side, 3). With `noise`, a crop is `random_box`'s in place of the centre."""
+    """uint8 (side, side, 3). With `noise`, a crop is a random one in place of the centre."""
     preprocessing = preprocessing or Preprocessing()
-    crops = preprocessing.framing == "centre-crop"
     with guarded():
         if isinstance(content, bytes):
-            least_side = 2 * side if crops else side * 3 // 2
+            # torchvision decodes a JPEG whole, and `bicubic-crop` is to match it.
+            enough = {"stretch": side * 3 // 2, "centre-crop": 2 * side}
+            least_side = enough.get(preprocessing.framing, most_pixels)
             image, to_srgb = _decoded(content, preprocessing.colours, least_side, most_pixels)
         else:
             image, to_srgb = _picture(content, preprocessing.colours)
             _require_few_enough_pixels(image, most_pixels)
-        if crops:
-            box = centre_box(*image.size) if noise is None else random_box(*image.size, noise)
-            square = image.resize((side, side), Image.Resampling.BILINEAR, box)
-        else:
-            square = image.resize((side, side), Image.Resampling.BICUBIC)
+        square = _framed(image, side, preprocessing.framing, noise)
         return np.asarray(to_srgb.apply(square) if to_srgb else square)
+
+
+def _framed(image: Image.Image, side: int, framing: str, noise: np.ndarray | None) -> Image.Image:
+    size = side, side
+    if framing == "stretch":
+        return image.resize(size, Image.Resampling.BICUBIC)
+    if framing == "centre-crop":
+        box = centre_box(*image.size) if noise is None else random_box(*image.size, noise)
+        return image.resize(size, Image.Resampling.BILINEAR, box)
+    if noise is None:
+        return image.resize(size, Image.Resampling.BICUBIC, whole_pixel_box(*image.size, side))
+    return image.crop(fitting_box(*image.size, noise)).resize(size, Image.Resampling.BILINEAR)
 
 
 def to_thumbnail(file: bytes, side: int, most_pixels: int = MOST_PIXELS) -> Image.Image:

@@ -19,6 +19,8 @@ KEY_BYTES = 16
 _SPOOL_BYTES_IN_MEMORY = 128 * 2**20
 _BATCHES_AHEAD = 3
 _SMALLEST_AREA = 0.08
+_SMALLEST_AREA_FOR_VITS = 0.05
+_TRIES_AT_A_BOX = 10
 WIDEST_ASPECT = 4 / 3
 
 
@@ -173,6 +175,22 @@ def random_box(width: int, height: int, noise: np.ndarray) -> tuple[float, float
     across, down = min((area * aspect) ** 0.5, width), min((area / aspect) ** 0.5, height)
     left, top = left * (width - across), top * (height - down)
     return left, top, min(left + across, width), min(top + down, height)
+
+
+def fitting_box(width: int, height: int, noise: np.ndarray) -> tuple[int, int, int, int]:
+    """The pretrained-ViT papers' training crop: boxes are drawn until one fits the photo."""
+    random = np.random.default_rng((noise * 2**24).astype(np.int64))
+    for _ in range(_TRIES_AT_A_BOX):
+        area = width * height * random.uniform(_SMALLEST_AREA_FOR_VITS, 1)
+        aspect = WIDEST_ASPECT ** random.uniform(-1, 1)
+        across, down = round((area * aspect) ** 0.5), round((area / aspect) ** 0.5)
+        if 0 < across <= width and 0 < down <= height:
+            left, top = random.integers([width - across + 1, height - down + 1]).tolist()
+            return left, top, left + across, top + down
+    across = min(width, round(height * WIDEST_ASPECT))
+    down = min(height, round(width * WIDEST_ASPECT))
+    left, top = (width - across) // 2, (height - down) // 2
+    return left, top, left + across, top + down
 
 
 def ahead(batches: Iterator[np.ndarray]) -> Iterator[np.ndarray]:

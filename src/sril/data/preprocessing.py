@@ -15,10 +15,26 @@ class Preprocessing(Settings):
 
     colours: Colours = "srgb"
     """`as-stored` ignores colour profiles, and cuts 16-bit colour to its upper 8 bits."""
-    framing: Literal["stretch", "centre-crop"] = "stretch"
-    """The whole photo, or as for ImageNet a central square, `CENTRE_SHARE` of the shorter side."""
+    framing: Literal["stretch", "centre-crop", "bicubic-crop"] = "stretch"
+    """The whole photo, or as for ImageNet a central square, `CENTRE_SHARE` of the shorter side.
+
+    `bicubic-crop` takes that square as torchvision's bicubic `Resize` and `CenterCrop` do.
+    """
 
 
 def centre_box(width: int, height: int) -> Box:
     half = CENTRE_SHARE * min(width, height) / 2
     return width / 2 - half, height / 2 - half, width / 2 + half, height / 2 + half
+
+
+def whole_pixel_box(width: int, height: int, side: int) -> Box:
+    """The centre, cut on the pixel grid of the photo once its shorter side has been resized."""
+    shorter = int(side / CENTRE_SHARE)
+    across, down = (int(shorter * each / min(width, height)) for each in (width, height))
+    left, top = round((across - side) / 2), round((down - side) / 2)
+    return (
+        left * width / across,
+        top * height / down,
+        (left + side) * width / across,
+        (top + side) * height / down,
+    )

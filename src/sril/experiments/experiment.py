@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sril.data.benchmarks import DATA_SETS, PYCIL_ORDER
@@ -14,6 +15,7 @@ from sril.errors import SrilError
 from sril.experiments.recipe import Protocol, Recipe, load_recipe
 from sril.methods.base import MethodSettings
 from sril.methods.registry import MethodChoice, source_mark
+from sril.networks.backbone import Backbone
 from sril.networks.catalogue import is_pretrained, new_backbone
 from sril.settings import Settings
 from sril.training.execution import Precision
@@ -77,6 +79,13 @@ class Experiment:
                 f"the class order must be from 0 to {orders - 1}, or {PYCIL_ORDER} for PyCIL's, "
                 f"not {self.order}"
             )
+
+    def make_backbone(self, name: str, weights: str | None, image_size: int | None) -> Backbone:
+        backbone = new_backbone(name, weights, image_size)
+        if not self.protocol.normalise:
+            backbone.spec = backbone.spec.model_copy(update={"mean": (0.0,) * 3, "std": (1.0,) * 3})
+            backbone.mean, backbone.std = torch.zeros(1, 3, 1, 1), torch.ones(1, 3, 1, 1)
+        return backbone
 
     def initial_weights(self) -> str | None:
         """A hash of the pretrained weights, whatever file or hub they come from."""

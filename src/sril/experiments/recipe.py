@@ -52,6 +52,10 @@ class Protocol(Settings):
     """Score on this share of the training images, in place of the test images."""
     stream: bool = False
     """Decode class folders' photos as they are needed, and crop them as ImageNet's are."""
+    bicubic_crop: bool = False
+    """Resize and crop images as the papers on pretrained ViTs do."""
+    normalise: bool = True
+    """False gives the backbone pixels from 0 to 1, whatever it was pretrained with."""
     class_level: int | None = Field(None, ge=1, exclude=True)
     """Which level of folders holds the classes. A run records the labels that this leads to."""
 

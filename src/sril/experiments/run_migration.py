@@ -42,6 +42,8 @@ _ADDED_TO_PROTOCOL: Json = {
     "stream": False,
     "domains": [],
     "class_order": [],
+    "bicubic_crop": False,
+    "normalise": True,
     "shots": None,
     "imbalance": None,
     "imbalance_ranks": "shuffled",

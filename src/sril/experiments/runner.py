@@ -77,13 +77,20 @@ def _run_in(
     device: str | None,
 ) -> dict[str, Any]:
     protocol, chosen, how = experiment.protocol, experiment.settings, experiment.how
-    model = Model.new(experiment.method, chosen, experiment.seed)
+    model = Model.new(experiment.method, chosen, experiment.seed, None, experiment.make_backbone)
     if ranks.count() > 1:
         _require_divisible(model)
     side = model.record.backbone.image_size
     colours = folder.log["colours"]
     benchmark = load_benchmark(
-        protocol.data, data, side, protocol.stream, colours, protocol.class_level, protocol.domains
+        protocol.data,
+        data,
+        side,
+        protocol.stream,
+        colours,
+        protocol.class_level,
+        protocol.domains,
+        protocol.bicubic_crop,
     )
     tasks = Tasks.of(benchmark, protocol, experiment.order, experiment.seed)
     chosen.require_room_for(tasks.ends[-1])

@@ -34,7 +34,7 @@ from sril.training.randomness import generator
 from sril.version import __version__
 
 # The input is named for what it must hold, so that a script written for the other framing fails.
-INPUT_FOR = {"stretch": "pixels", "centre-crop": "centre_crop"}
+INPUT_FOR = {"stretch": "pixels", "centre-crop": "centre_crop", "bicubic-crop": "bicubic_crop"}
 OUTPUTS = list(Outputs._fields)
 _TOLERANCE = 2e-3
 _LARGEST_FILE_BYTES = 2**31 - 2**24
@@ -132,11 +132,12 @@ def _input_name(view: View) -> str:
 def _with_metadata(
     model: onnx.ModelProto, view: View, record: Record, revision: str | None
 ) -> bytes:
-    crops = view.preprocessing.framing == "centre-crop"
+    crops = view.preprocessing.framing != "stretch"
     as_json = {
         "classes": view.classes,
         "image_size": view.image_size,
         "colours": view.preprocessing.colours,
+        "framing": view.preprocessing.framing,
         "centre_share": CENTRE_SHARE if crops else None,
         "mean": record.backbone.mean,
         "std": record.backbone.std,

@@ -21,9 +21,10 @@ class OnnxPredictor(Predictor):
     def __init__(self, session: Any) -> None:
         about = session.get_modelmeta().custom_metadata_map
         # Files from 0.1.0 name no preprocessing, and their models read colours as stored.
+        unnamed: Any = "centre-crop" if json.loads(about.get("centre_share", "null")) else "stretch"
         preprocessing = Preprocessing(
             colours=json.loads(about.get("colours", '"as-stored"')),
-            framing="centre-crop" if json.loads(about.get("centre_share", "null")) else "stretch",
+            framing=json.loads(about["framing"]) if "framing" in about else unnamed,
         )
         accept_from = json.loads(about.get("accept_from", "null"))
         classes = json.loads(about["classes"])

@@ -58,6 +58,7 @@ def plan(jobs: list[Job], data: Path | None, out: Path, execution: Execution) ->
             colours=colours,
             class_level=protocol.class_level,
             domains=protocol.domains,
+            bicubic_crop=protocol.bicubic_crop,
         )
         return Tasks.of(benchmark, protocol, order, seed)
 
@@ -129,7 +130,7 @@ class _Fingerprinter(Trainer):
 
 def _first_stage(each: Experiment) -> str | None:
     """The trainer's own fingerprint of the first stage, on made-up images. None if none trains."""
-    model = Model.new(each.method, each.settings, seed=0)
+    model = Model.new(each.method, each.settings, seed=0, make_backbone=each.make_backbone)
     if not model.method.trains_weights:
         return None
     side = model.record.backbone.image_size
