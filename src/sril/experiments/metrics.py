@@ -1,7 +1,7 @@
 """The papers' metrics, in per cent."""
 
 from statistics import fmean
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
@@ -10,6 +10,8 @@ class TaskScore(TypedDict):
     overall: float
     """Over all images of the tasks so far; with task identity, the mean over those tasks."""
     by_task: list[float]
+    top5: NotRequired[float]
+    """As `overall`, for the right class among the best five. Runs from 0.1.0 lack it."""
 
 
 def score(right: list[np.ndarray], task_identity: bool) -> TaskScore:
@@ -37,6 +39,11 @@ def summarise(scores: list[dict[str, TaskScore]]) -> dict[str, dict[str, Any]]:
     names = [name for name in scores[0] if all(name in task for task in scores)]
     curves = {name: [task[name]["overall"] for task in scores] for name in names}
     matrices = {name: [task[name]["by_task"] for task in scores] for name in names}
+    top5 = {
+        name: [task[name]["top5"] for task in scores]
+        for name in names
+        if all("top5" in task[name] for task in scores)
+    }
     return {
         "average_accuracy": {name: fmean(curve) for name, curve in curves.items()},
         "last_accuracy": {name: curve[-1] for name, curve in curves.items()},
@@ -44,4 +51,7 @@ def summarise(scores: list[dict[str, TaskScore]]) -> dict[str, dict[str, Any]]:
         "backward_transfer": {name: backward_transfer(m) for name, m in matrices.items()},
         "accuracy_curve": curves,
         "accuracy_matrix": matrices,
+        "average_top5_accuracy": {name: fmean(curve) for name, curve in top5.items()},
+        "last_top5_accuracy": {name: curve[-1] for name, curve in top5.items()},
+        "top5_accuracy_curve": top5,
     }

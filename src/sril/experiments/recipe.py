@@ -56,6 +56,8 @@ class Protocol(Settings):
     """Resize and crop images as the papers on pretrained ViTs do."""
     normalise: bool = True
     """False gives the backbone pixels from 0 to 1, whatever it was pretrained with."""
+    keep_models: bool = Field(False, exclude=True)
+    """Keep the model after each task. It changes no result, so is no part of an identity."""
     class_level: int | None = Field(None, ge=1, exclude=True)
     """Which level of folders holds the classes. A run records the labels that this leads to."""
 

@@ -24,6 +24,7 @@ def results_of(
         **experiment.header,
         "scored_on": "validation" if protocol.validation else "test",
         **metrics.summarise([task["scores"] for task in logged]),
+        "bytes_kept": [task.get("bytes_kept") for task in logged],
         "published": published_for(
             experiment.recipe,
             experiment.method,
@@ -49,12 +50,22 @@ def results_of(
     }
 
 
+def task_figures(logged: list[dict[str, Any]], tasks: Tasks) -> dict[str, float]:
+    """What `on_task_end` is told of the last task: plain numbers, as trackers take them."""
+    entry = logged[-1]
+    figures = {"task": len(logged), "classes": tasks.ends[len(logged) - 1]}
+    for name, score in entry["scores"].items():
+        figures |= {f"accuracy/{name}": score["overall"], f"top5_accuracy/{name}": score["top5"]}
+    return figures | {key: entry[key] for key in ("bytes_kept", "learn_seconds")}
+
+
 def _by_task(model: Model) -> dict[str, Any]:
     descriptors = [task.descriptor for task in model.record.known_tasks]
     return {"descriptors": descriptors} if descriptors else {}
 
 
 def _timings(tasks: list[dict[str, Any]]) -> dict[str, Any]:
-    by_task = [{key: value for key, value in task.items() if key != "scores"} for task in tasks]
+    timed = ("learn_seconds", "evaluate_seconds", "stages")
+    by_task = [{key: task[key] for key in timed} for task in tasks]
     total = sum(task["learn_seconds"] + task["evaluate_seconds"] for task in tasks)
     return {"seconds": total, "tasks": by_task}

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from filelock import FileLock, Timeout
 
 from sril import progress
@@ -18,7 +19,7 @@ from sril.experiments.run_migration import (
     identity_as_recorded,
 )
 from sril.experiments.tasks import Tasks
-from sril.files import PARTIAL_SUFFIX, write_json
+from sril.files import PARTIAL_SUFFIX, replacing, write_json
 from sril.training import ranks
 
 _FORMAT = "sril-run"
@@ -31,6 +32,7 @@ class RunFolder:
         """Refuses, before anything is written, a folder that is not this run's."""
         self.path = path
         self.model = path / "model"
+        self.models = path / "models"
         self.checkpoints = path / "checkpoints"
         self.results = path / "results.json"
         self.report = path / "report.html"
@@ -97,6 +99,12 @@ class RunFolder:
 
     def write_log(self) -> None:
         write_json(self._file, self.log)
+
+    def write_predictions(self, task: int, arrays: dict[str, Any]) -> None:
+        file = self.path / "predictions" / f"{task}.npz"
+        file.parent.mkdir(exist_ok=True)
+        with replacing(file) as partial, partial.open("wb") as opened:
+            np.savez_compressed(opened, **arrays)
 
     def add_analysis(self, found: dict[str, Any]) -> None:
         if found:

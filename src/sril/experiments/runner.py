@@ -1,6 +1,7 @@
 """One experiment: a loop of learn, save and evaluate, which resumes wherever it was stopped."""
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from os import PathLike
 from pathlib import Path
@@ -17,7 +18,7 @@ from sril.experiments.analysis import Drift
 from sril.experiments.boards import board, require_tensorboard
 from sril.experiments.experiment import Experiment
 from sril.experiments.report import write_report
-from sril.experiments.results import results_of
+from sril.experiments.results import results_of, task_figures
 from sril.experiments.run_folder import RunFolder
 from sril.experiments.scoring import Scorer
 from sril.experiments.tasks import Tasks
@@ -31,6 +32,8 @@ from sril.training.checkpoints import seconds_checkpointed
 from sril.training.execution import Execution
 from sril.training.loop import Trainer
 
+Callback = Callable[[dict[str, float]], object]
+
 
 def run(
     recipe: str | PathLike[str],
@@ -41,12 +44,14 @@ def run(
     order: int | None = None,
     seed: int = 1,
     device: str | None = None,
+    on_task_end: Callback | None = None,
     overrides: dict[str, Any] | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Run a built-in recipe or a TOML file, and return what `results.json` holds.
 
     `settings`, or `overrides`, change the recipe as `--set` does. The same call again resumes.
+    `on_task_end` is given each task's figures, once they are saved.
     """
     experiment = Experiment.of(str(recipe), method, order, seed, {**(overrides or {}), **settings})
     experiment.require_order()
@@ -64,7 +69,7 @@ def run(
         if ranks.own():  # Only the leader's folder is kept, so the machines need share none.
             path = Path(stack.enter_context(TemporaryDirectory(dir=cache_folder("scratch"))))
         folder = RunFolder(path, experiment.identity)
-        results = _run_in(folder, experiment, location, requested, device)
+        results = _run_in(folder, experiment, location, requested, device, on_task_end)
     progress.note(f"The results, the report and the model are in {path}.")
     return results
 
@@ -75,6 +80,7 @@ def _run_in(
     data: Path | None,
     requested: Execution,
     device: str | None,
+    on_task_end: Callback | None,
 ) -> dict[str, Any]:
     protocol, chosen, how = experiment.protocol, experiment.settings, experiment.how
     model = Model.new(experiment.method, chosen, experiment.seed, None, experiment.make_backbone)
@@ -114,13 +120,24 @@ def _run_in(
                 trainer = Trainer(
                     execution, folder.checkpoints, first_tasks, keeps_curves=True, plot=plot
                 )
-                model = _learn_all(model, saved, tasks, steps, folder, trainer)
+                model = _learn_all(
+                    model,
+                    saved,
+                    tasks,
+                    steps,
+                    folder,
+                    trainer,
+                    protocol.keep_models,
+                    None if ranks.own() else on_task_end,
+                )
             logged = folder.log["tasks"]
             write_json(
                 folder.results,
                 results_of(experiment, model, tasks, logged, execution, initial_weights),
             )
             folder.first_backbone.unlink(missing_ok=True)
+        if protocol.keep_models and not (folder.models / "1").exists():
+            progress.warn("this run began without keep_models; to keep all, choose another --out")
         results = folder.read_results()
         write_report(folder.report, results)
     return results
@@ -197,6 +214,8 @@ def _learn_all(
     steps: list[int],
     folder: RunFolder,
     trainer: Trainer,
+    keep_models: bool,
+    on_task_end: Callback | None,
 ) -> Model:
     scored, score, drift = folder.log["tasks"], Scorer(tasks, trainer.execution), None
     if (untrained := model.method.trained_backbone()) and not model.method.needs_identity:
@@ -221,11 +240,15 @@ def _learn_all(
                 model.learn(train, taught, trainer, descriptor if by_task else None)
                 _add_seconds(model, before_stop)
                 write_states(folder.model, [model.state()], replaceable=None)
+            if keep_models:
+                write_states(folder.models / str(number + 1), [model.state()], replaceable=None)
             folder.clear_checkpoints()
             if drift and (backbone := model.method.trained_backbone()):
                 is_last = number + 1 == len(tasks.ends)
                 folder.add_analysis(drift.measure(backbone, number, is_last))
-            scored.append(score(model))
+            entry, predictions = score(model)
+            folder.write_predictions(number + 1, predictions)
+            scored.append(entry)
             folder.write_log()
             overall = {name: score["overall"] for name, score in scored[-1]["scores"].items()}
             if trainer.plot:
@@ -233,4 +256,6 @@ def _learn_all(
             figures = ", ".join(f"{name} {accuracy:.1f}%" for name, accuracy in overall.items())
             place = f"Task {number + 1} of {len(tasks.ends)}, {tasks.ends[number]} classes"
             progress.note(f"{place}: {figures}")
+            if on_task_end:
+                on_task_end(task_figures(scored, tasks))
     return model
