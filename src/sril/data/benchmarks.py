@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from operator import add
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from sril import progress
 from sril.data import cifar, imagenet
 from sril.data.archives import is_zip
 from sril.data.decode import to_pixels
@@ -72,6 +73,13 @@ class Reading(NamedTuple):
         return Preprocessing(colours=self.colours, framing="centre-crop" if streamed else "stretch")
 
 
+class OwnData(NamedTuple):
+    """Two data sets in Python, of any kind that `Learner.learn` takes."""
+
+    train: Any
+    test: Any
+
+
 class DataSet(NamedTuple):
     load: Callable[[Path | None, Reading], Benchmark]
     orders: Callable[[], list[list[int]]] = list
@@ -82,7 +90,7 @@ class DataSet(NamedTuple):
 
 def load_benchmark(
     name: str,
-    location: Path | None,
+    location: Path | OwnData | None,
     side: int,
     stream: bool = False,
     colours: Colours = "srgb",
@@ -92,6 +100,10 @@ def load_benchmark(
 ) -> Benchmark:
     """`stream` leaves the photos of class folders on disk, as ImageNet's always are."""
     data_set, reading = DATA_SETS[name], Reading(side, stream, colours, class_level, bicubic_crop)
+    if isinstance(location, OwnData):
+        if stream or domains:
+            raise SrilError("stream and domains read folders, so give a path as data")
+        return _own(location, reading)
     if class_level and not data_set.takes_folders:
         raise SrilError(f"the class level applies to folders of your own, and not to {name}")
     if location and not location.exists():
@@ -185,6 +197,23 @@ def _folders(location: Path | None, reading: Reading) -> Benchmark:
     return Benchmark(train.images, test.images, train.class_names, whole)
 
 
+def _own(data: OwnData, reading: Reading) -> Benchmark:
+    how, level = reading.preprocessing(), reading.class_level
+    if reading.bicubic_crop:
+        progress.warn("training crops will come from each image's centre; a folder gives all of it")
+    train = load_all(labelled(data.train, None, "train", (), level), reading.side, how)
+    names = train.class_names
+    test = load_all(labelled(data.test, None, "test", names, level), reading.side, how)
+    if not names:
+        raise SrilError("the training set is empty")
+    _require_same_classes("the data sets", names, test.class_names)
+    # Bare labels are in the order of their numbers, where 10 follows 9.
+    ordered = sorted(names, key=int) if all(map(str.isdecimal, names)) else names
+    place_of = {name: place for place, name in enumerate(ordered)}
+    places = np.array([place_of[name] for name in names])
+    return Benchmark(train.images.relabelled(places), test.images.relabelled(places), ordered, how)
+
+
 DATA_SETS = {
     "digits": DataSet(_digits, takes_folders=False),
     "cifar100": DataSet(_cifar100, _cifar100_orders),
@@ -196,7 +225,7 @@ DATA_SETS = {
 }
 
 
-def _require_same_classes(location: Path, train: Iterable[str], test: Iterable[str]) -> None:
+def _require_same_classes(location: Path | str, train: Iterable[str], test: Iterable[str]) -> None:
     if lopsided := sorted(set(train) ^ set(test)):
         raise SrilError(f"{location}: class {lopsided[0]!r} is in only one of train and test")
 

@@ -17,6 +17,7 @@ from sril.methods.base import MethodSettings
 from sril.methods.registry import MethodChoice, source_mark
 from sril.networks.backbone import Backbone
 from sril.networks.catalogue import is_pretrained, new_backbone
+from sril.networks.own_backbone import is_own
 from sril.settings import Settings
 from sril.training.execution import Precision
 from sril.training.randomness import seeded
@@ -90,7 +91,7 @@ class Experiment:
     def initial_weights(self) -> str | None:
         """A hash of the pretrained weights, whatever file or hub they come from."""
         chosen = self.settings
-        if not is_pretrained(chosen.backbone):
+        if not (is_pretrained(chosen.backbone) or is_own(chosen.backbone)):
             return None
         with seeded():
             tensors = new_backbone(chosen.backbone, chosen.weights, chosen.image_size).state_dict()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from sril import progress
-from sril.data.benchmarks import load_benchmark
+from sril.data.benchmarks import OwnData, load_benchmark
 from sril.data.preprocessing import Preprocessing
 from sril.errors import SrilError
 from sril.experiments.analysis import Drift
@@ -27,6 +27,7 @@ from sril.learner.folder import holds_model, write_states
 from sril.learner.learner import read_model
 from sril.learner.model import Model
 from sril.methods.registry import MethodChoice
+from sril.networks.own_backbone import register_network
 from sril.training import ranks
 from sril.training.checkpoints import seconds_checkpointed
 from sril.training.execution import Execution
@@ -39,7 +40,7 @@ def run(
     recipe: str | PathLike[str],
     method: MethodChoice | None = None,
     *,
-    data: str | PathLike[str] | None = None,
+    data: str | PathLike[str] | tuple[Any, Any] | None = None,
     out: str | PathLike[str] | None = None,
     order: int | None = None,
     seed: int = 1,
@@ -51,9 +52,15 @@ def run(
     """Run a built-in recipe or a TOML file, and return what `results.json` holds.
 
     `settings`, or `overrides`, change the recipe as `--set` does. The same call again resumes.
+    `data` may be a training and a test data set, and `backbone` a function that builds a network.
     `on_task_end` is given each task's figures, once they are saved.
     """
-    experiment = Experiment.of(str(recipe), method, order, seed, {**(overrides or {}), **settings})
+    changes, location = {**(overrides or {}), **settings}, _location(data)
+    if isinstance(location, OwnData):
+        changes["data"] = "folders"  # Whichever data set the recipe names, these are other images.
+    if callable(changes.get("backbone")):
+        changes["backbone"] = register_network(changes["backbone"])
+    experiment = Experiment.of(str(recipe), method, order, seed, changes)
     experiment.require_order()
     how = experiment.how
     if how.tensorboard:
@@ -64,7 +71,6 @@ def run(
     # A run that has begun goes on even where nothing can compile.
     compile = None if (path / "run.json").exists() else how.compile
     requested = Execution.choose(device, how.precision, compile)
-    location = None if data is None else Path(data).expanduser()
     with ranks.joined(requested.place), ExitStack() as stack:
         if ranks.own():  # Only the leader's folder is kept, so the machines need share none.
             path = Path(stack.enter_context(TemporaryDirectory(dir=cache_folder("scratch"))))
@@ -74,10 +80,18 @@ def run(
     return results
 
 
+def _location(data: Any) -> Path | OwnData | None:
+    if isinstance(data, tuple | list) and len(data) == 2:
+        return OwnData(*data)
+    if data is None or isinstance(data, str | PathLike):
+        return None if data is None else Path(data).expanduser()
+    raise SrilError("data must be a path, or a pair: (training set, test set)")
+
+
 def _run_in(
     folder: RunFolder,
     experiment: Experiment,
-    data: Path | None,
+    data: Path | OwnData | None,
     requested: Execution,
     device: str | None,
     on_task_end: Callback | None,

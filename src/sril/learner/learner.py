@@ -33,6 +33,7 @@ from sril.learner.verdict import Verdict
 from sril.methods.registry import DEFAULT_FOR_PHOTOS, MethodChoice, choose_method
 from sril.methods.resolver import resolve_settings
 from sril.networks.catalogue import photo_backbone
+from sril.networks.own_backbone import MakeNetwork, register_network
 from sril.runtime.index import damaged
 from sril.runtime.predictions import Prediction
 from sril.training.execution import Execution
@@ -324,10 +325,14 @@ def load(
     device: str | None = None,
     precision: str | None = None,
     compile: bool | None = None,
+    backbone: MakeNetwork | None = None,
 ) -> Learner:
-    """Open a model folder. `precision` replaces the one saved with it, and "auto" clears that."""
+    """Open a model folder. `precision` replaces the one saved with it, and "auto" clears that.
+
+    `backbone` is the function that `sril.run` was given, if it was given one.
+    """
     files = TensorFiles()
-    model, earlier, revision = read_model(Path(path).expanduser(), files)
+    model, earlier, revision = read_model(Path(path).expanduser(), files, backbone)
     precision = precision or model.record.precision
     learner = Learner.__new__(Learner)
     learner._adopt(model, Execution.choose(device, precision, compile), precision, files)
@@ -337,13 +342,17 @@ def load(
     return learner
 
 
-def read_model(path: Path, files: TensorFiles | None = None) -> tuple[Model, list[State], str]:
+def read_model(
+    path: Path, files: TensorFiles | None = None, backbone: MakeNetwork | None = None
+) -> tuple[Model, list[State], str]:
     """The model in a folder, the states before it, and its revision.
 
     A caller that gives `files` must `verify` archived and earlier tensors before it uses them.
     """
     known = files or TensorFiles()
     (current, *earlier), revision = folder.read_states(path, known)
+    if backbone is not None:
+        register_network(backbone, current.record.backbone.architecture)
     if files is None:
         known.verify(tensor for state in (current, *earlier) for tensor in state.tensors.values())
     try:

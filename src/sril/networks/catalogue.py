@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from sril.errors import SrilError, first_line
 from sril.networks.backbone import Backbone, BackboneSpec
 from sril.networks.cifar_resnet import BLOCKS_PER_STAGE, CIFAR_MEAN, CIFAR_STD, CifarResNet
+from sril.networks.own_backbone import OwnBackbone, is_own
 from sril.networks.staged import ConvNet, PodnetResNet18, SmallImageResNet18
 from sril.networks.vit import DINOV2_SHAPES, PATCH, DinoV2, resampled_positions
 
@@ -24,7 +25,7 @@ _FROM_SCRATCH: dict[str, type[Backbone]] = {
 
 
 def is_pretrained(name: str) -> bool:
-    return name not in _FROM_SCRATCH
+    return name not in _FROM_SCRATCH and not is_own(name)
 
 
 def is_vit(name: str, weights: str | None = None) -> bool:
@@ -36,6 +37,11 @@ def is_vit(name: str, weights: str | None = None) -> bool:
 
 
 def new_backbone(name: str, weights: str | None, image_size: int | None) -> Backbone:
+    if is_own(name):
+        if weights or not image_size:
+            raise SrilError("a backbone of your own needs an image_size, and loads its own weights")
+        as_given = {"mean": (0, 0, 0), "std": (1, 1, 1), "image_size": image_size}
+        return OwnBackbone(BackboneSpec.parse({"architecture": name, **as_given}))
     if not is_pretrained(name):
         if weights:
             raise SrilError(f"{name} is trained from scratch, so it takes no weights file")
@@ -93,6 +99,8 @@ def _dinov2(spec: BackboneSpec, state: dict[str, torch.Tensor]) -> Backbone:
 
 def empty_backbone(spec: BackboneSpec) -> Backbone:
     """The architecture, for saved tensors to be put into."""
+    if is_own(spec.architecture):
+        return OwnBackbone(spec)
     if not is_pretrained(spec.architecture):
         return _FROM_SCRATCH[spec.architecture](spec)
     if spec.architecture in DINOV2_SHAPES:
