@@ -254,8 +254,9 @@ def test_a_frozen_method_embeds_each_test_image_once_and_scores_the_same(monkeyp
     monkeypatch.setattr(
         CifarResNet, "features", lambda self, x: embedded.append(len(x)) or features(self, x)
     )
-    results = sril.run("digits", "ncm", out="kept")
+    results = sril.run("digits", "ncm", out="kept", reuse_embeddings=False)
     assert sum(embedded) == 1797
     monkeypatch.setattr("sril.experiments.scoring._MOST_BYTES_KEPT", 0)
-    assert sril.run("digits", "ncm", out="anew")["accuracy_matrix"] == results["accuracy_matrix"]
+    anew = sril.run("digits", "ncm", out="anew", reuse_embeddings=False)
+    assert anew["accuracy_matrix"] == results["accuracy_matrix"]
     assert sum(embedded) > 2 * 1797

@@ -29,6 +29,7 @@ class HowToRun(Settings):
     precision: Precision | None = None
     compile: bool | None = None
     reuse_first_task: bool = True
+    reuse_embeddings: bool = True
     tensorboard: bool = False
 
 

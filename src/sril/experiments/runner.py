@@ -21,6 +21,7 @@ from sril.experiments.report import write_report
 from sril.experiments.results import results_of, task_figures
 from sril.experiments.run_folder import RunFolder
 from sril.experiments.scoring import Scorer
+from sril.experiments.stored_embeddings import StoringTrainer, may_store_embeddings
 from sril.experiments.tasks import Tasks
 from sril.files import cache_folder, write_json
 from sril.learner.folder import holds_model, write_states
@@ -134,6 +135,8 @@ def _run_in(
                 trainer = Trainer(
                     execution, folder.checkpoints, first_tasks, keeps_curves=True, plot=plot
                 )
+                if how.reuse_embeddings and ranks.count() == 1 and may_store_embeddings(model):
+                    trainer = StoringTrainer(**vars(trainer), preprocessing=tasks.preprocessing)
                 model = _learn_all(
                     model,
                     saved,
@@ -231,7 +234,7 @@ def _learn_all(
     keep_models: bool,
     on_task_end: Callback | None,
 ) -> Model:
-    scored, score, drift = folder.log["tasks"], Scorer(tasks, trainer.execution), None
+    scored, score, drift = folder.log["tasks"], Scorer(tasks, trainer), None
     if (untrained := model.method.trained_backbone()) and not model.method.needs_identity:
         test, largest = tasks.data[0].test, model.method.settings.largest_batch
         drift = Drift(untrained, folder.first_backbone, test, trainer.execution, largest)

@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,15 @@ from sril.experiments import metrics
 from sril.experiments.tasks import Tasks
 from sril.learner.model import Model
 from sril.networks.classifiers import ROWS_AT_ONCE, Classifier
-from sril.training.execution import Execution
-from sril.training.inference import Embedder
+from sril.training.loop import Trainer
 
 _MOST_BYTES_KEPT = 2**30
 _TOP = 5
 
 
 class Scorer:
-    def __init__(self, tasks: Tasks, execution: Execution) -> None:
-        self._tasks, self._execution = tasks, execution
+    def __init__(self, tasks: Tasks, trainer: Trainer) -> None:
+        self._tasks, self._trainer = tasks, trainer
         self._kept: dict[int, Tensor] = {}
 
     @torch.no_grad()
@@ -36,13 +36,13 @@ class Scorer:
         position_of = {name: position for position, name in enumerate(self._tasks.names)}
         labels = []
         method, among_own = model.method, self._tasks.task_identity
-        how = self._execution, method.settings.largest_batch
+        embedder_of = partial(self._trainer.embedder, largest_batch=method.settings.largest_batch)
         for index, task in enumerate(self._tasks.data[: model.record.tasks]):
             if index == 0 or method.needs_identity:
                 view = model.view(index if method.needs_identity else None)
-                scored = [(Embedder(view.encoder, *how), view.classifiers)]
+                scored = [(embedder_of(view.encoder), view.classifiers)]
                 for name, (encoder, classifier) in method.also_scored().items():
-                    scored.append((Embedder(encoder, *how), {name: classifier}))
+                    scored.append((embedder_of(encoder), {name: classifier}))
                 column_of = {name: column for column, name in enumerate(view.classes)}
             choices = task.names if among_own else view.classes
             columns = torch.tensor([column_of[name] for name in choices])

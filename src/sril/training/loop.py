@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sril import progress
 from sril.errors import SrilError
@@ -24,6 +24,7 @@ from sril.training.checkpoints import (
 )
 from sril.training.execution import Execution, keep_freed_memory
 from sril.training.feed import Feed
+from sril.training.inference import Embedder
 from sril.training.randomness import derive_seed, seeded
 from sril.training.stage import Stage
 from sril.training.step import Step
@@ -138,6 +139,9 @@ class Trainer:
                 self.report(stage, len(unread))
                 advance(len(unread))
                 unread.clear()
+
+    def embedder(self, encoder: nn.Module, largest_batch: int | None) -> Embedder:
+        return Embedder(encoder, self.execution, largest_batch)
 
     def is_late(self, saved_at: float) -> bool:
         """Whether a checkpoint is due. All ranks go by rank 0's clock."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sril.data.images import ImageSet
 from sril.networks.backbone import as_images
-from sril.training.inference import Embedder, Preparation
+from sril.training.inference import Preparation
 from sril.training.loop import Trainer
 from sril.training.stage import Stage
 
@@ -66,5 +66,4 @@ class Task:
         dtype: torch.dtype = torch.float32,
     ) -> Tensor:
         """(images, width), on the CPU: `encoder`'s outputs in evaluation mode."""
-        embedder = Embedder(encoder, self.trainer.execution, self.largest_batch)
-        return embedder(images, prepare, dtype)
+        return self.trainer.embedder(encoder, self.largest_batch)(images, prepare, dtype)
