@@ -95,6 +95,25 @@ def test_the_latex_table_has_no_empty_column(made_up, no_figures):
     assert rows[0].endswith(r"Method & Classifier & Runs & Average & Last & Forgetting \\")
 
 
+def test_a_table_for_a_paper(made_up, no_figures, command):
+    protocol = made_up("a", 60, forgetting={"cnn": 9})["protocol"]
+    made_up("b", 64, order=1, forgetting={"cnn": 9})
+    made_up("c", 50, method="replay", forgetting={"cnn": -1})
+    made_up("d", 40, method="replay", protocol=protocol | {"shots": 5})
+    labels = "--label", "sril=Ours (k=1)", "--label", "digits, shots=5=5-shot"
+    assert command("report", "runs", *labels)[0] == 0
+    assert [row for row in Path("report/paper.tex").read_text().splitlines() if "&" in row] == [
+        r"Method & digits, shots=null & 5-shot \\",
+        r"Ours (k=1) & \textbf{62.00}{\tiny$\pm$2.83} & -- \\",
+        r"replay & 50.00 & \textbf{40.00} \\",
+    ]
+    sril.report("runs", metric="forgetting")
+    assert r"replay & \textbf{$-$1.00}" in Path("report/paper.tex").read_text()
+    for wrong, message in ({"srill": "x"}, "did you mean"), ({"sril": "replay"}, "two methods"):
+        with pytest.raises(sril.SrilError, match=message):
+            sril.report("runs", labels=wrong)
+
+
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
 def test_the_widest_latex_table_fits_an_article(made_up, no_figures):
     published = {
@@ -117,10 +136,14 @@ def test_the_widest_latex_table_fits_an_article(made_up, no_figures):
             forgetting={"cnn": 10 + 40 * order},
             last_accuracy={"cnn": 10 + 40 * order},
         )
-    sril.report("runs")
+    for shots in range(1, 6):
+        protocol = json.loads(Path("runs/0none/results.json").read_text())["protocol"]
+        made_up(f"shots{shots}", protocol=protocol | {"shots": shots})
+    sril.report("runs", labels={"sril": "[SRIL] & 100% of WA_DER #1"})
+    assert Path("report/paper.tex").read_text().count("toprule") == 2
     Path("paper.tex").write_text(
         r"\documentclass{article}\usepackage{booktabs}"
-        r"\begin{document}\input{report/table}\end{document}"
+        r"\begin{document}\input{report/table}\newpage\input{report/paper}\end{document}"
     )
     log = subprocess.check_output(["pdflatex", "-interaction=nonstopmode", "paper"], text=True)
     assert "Overfull" not in log

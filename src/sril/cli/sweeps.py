@@ -1,5 +1,6 @@
 """`sril sweep` and `sril report`."""
 
+import re
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any
@@ -64,11 +65,27 @@ def report(
     out: Annotated[Path, typer.Option(help="Gets the page, CSV, LaTeX and PDF files.")] = Path(
         "report"
     ),
+    metric: Annotated[
+        str, typer.Option(help="For paper.tex: average_accuracy, last_accuracy or forgetting.")
+    ] = "average_accuracy",
+    label: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=LABEL", help="Rename a method or a protocol in paper.tex. Repeatable."
+        ),
+    ] = None,
 ) -> None:
     """Make tables and figures from finished runs."""
     from sril import reports
 
-    _print(reports.report(*folders, out=out))
+    _print(reports.report(*folders, out=out, metric=metric, labels=dict(map(_label, label or []))))
+
+
+def _label(typed: str) -> tuple[str, str]:
+    """A name may list settings, as `sril (memory=5)` and `digits, shots=5` do."""
+    if not (match := re.fullmatch(r"((?:, \w+=|\([^)]*\)|[^=(])+)=(.+)", typed)):
+        raise SrilError(f"--label takes NAME=LABEL, not {typed!r}")
+    return match[1].strip(), match[2].strip()
 
 
 def _print(table: list[dict[str, Any]]) -> None:

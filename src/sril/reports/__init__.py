@@ -1,6 +1,7 @@
 """Tables and figures from many finished runs."""
 
 import re
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,21 +14,27 @@ from sril.plots import as_pdf, as_svg, styled
 from sril.reports import tables
 from sril.reports.figures import ANALYSES
 from sril.reports.latex import as_latex
+from sril.reports.paper import paper_table
 from sril.reports.runs import Section, find_runs, sections_of
 
 _MARK = ".sril-report"
 
 
 def report(
-    *folders: str | PathLike[str], out: str | PathLike[str] = "report"
+    *folders: str | PathLike[str],
+    out: str | PathLike[str] = "report",
+    metric: str = "average_accuracy",
+    labels: Mapping[str, str] | None = None,
 ) -> list[dict[str, Any]]:
     """Write the page, the tables and the figures of the runs under `folders`.
 
+    `paper.tex` shows `metric`, with the methods and protocols in `labels` renamed.
     Returns the table: a record for each protocol, method and classifier.
     """
     place = Path(out).expanduser()
     require_report_folder(place)
     sections = sections_of(find_runs(Path(folder).expanduser() for folder in folders))
+    for_a_paper = paper_table(sections, metric, labels or {})
     place.mkdir(parents=True, exist_ok=True)
     mark = place / _MARK
     earlier = set(mark.read_text().split()) if mark.exists() else set()
@@ -45,6 +52,7 @@ def report(
             advance(1)
     write_bytes(place / "table.csv", tables.as_csv(sections).encode("utf-8-sig"))
     write_bytes(place / "table.tex", as_latex(sections).encode())
+    write_bytes(place / "paper.tex", for_a_paper.encode())
     runs = [run for section in sections for variant in section.variants for run in variant.runs]
     write_page(
         place / "report.html",

@@ -8,7 +8,11 @@ from sril.reports.runs import Section
 from sril.reports.tables import HEADING, cells, records
 
 # Widths are in em of \footnotesize. The text is 39 to 40 wide, at every font size of `article`.
-_WIDEST, _CHARACTER, _GAP, _MARK = 38, 0.5, 0.6, 1
+WIDEST, CHARACTER, GAP, _MARK = 38, 0.5, 0.6, 1
+OPENING = (
+    r"% Needs \usepackage{booktabs}.",
+    rf"\noindent{{\footnotesize\setlength{{\tabcolsep}}{{{GAP / 2}em}}%",
+)
 _NARROWEST_METHOD = 4
 _WORDS = {
     "\\": r"\textbackslash{}",
@@ -32,43 +36,42 @@ def as_latex(sections: list[Section]) -> str:
     # The first column is the method and the last is the note; both are set apart.
     shown = [at for at in range(1, len(HEADING) - 1) if any(row[at] for row in every_row)]
     widths = [max(map(_width, column)) for column in zip(HEADING, *every_row, strict=True)]
-    others = sum(widths[at] + _GAP for at in shown)
-    method = max(min(widths[0] + _MARK, _WIDEST - others), _NARROWEST_METHOD)
+    others = sum(widths[at] + GAP for at in shown)
+    method = max(min(widths[0] + _MARK, WIDEST - others), _NARROWEST_METHOD)
 
     def line(name: str, row: list[str]) -> str:
-        return " & ".join([name, *(_escaped(row[at]) for at in shown)]) + r" \\"
+        return " & ".join([name, *(escaped(row[at]) for at in shown)]) + r" \\"
 
     def across(text: str) -> str:
         column = f"@{{}}p{{{method + others:.1f}em}}@{{}}"
         return rf"\multicolumn{{{1 + len(shown)}}}{{{column}}}{{\raggedright {text}}} \\"
 
     lines = [
-        r"% Needs \usepackage{booktabs}.",
-        rf"\noindent{{\footnotesize\setlength{{\tabcolsep}}{{{_GAP / 2}em}}%",
+        *OPENING,
         rf"\begin{{tabular}}{{@{{}}p{{{method:.1f}em}}l{'r' * (len(shown) - 1)}@{{}}}}",
         r"\toprule",
         line(HEADING[0], HEADING),
     ]
     for section, section_rows in zip(sections, rows, strict=True):
-        lines += [r"\midrule", across(rf"\textit{{{_escaped(section.title)}}}")]
+        lines += [r"\midrule", across(rf"\textit{{{escaped(section.title)}}}")]
         for (label, note), its_rows in groupby(section_rows, lambda row: (row[0], row[-1])):
-            name = _escaped(label) + marks.get(note, "")
+            name = escaped(label) + marks.get(note, "")
             if _width(label) + _MARK > method:
                 lines.append(across(name))
                 name = ""
             lines += [line(name, row) for row in its_rows]
     lines.append(r"\bottomrule")
-    lines += [across(mark + _escaped(note)) for note, mark in marks.items()]
+    lines += [across(mark + escaped(note)) for note, mark in marks.items()]
     return "\n".join([*lines, r"\end{tabular}}", ""])
 
 
 def _width(text: str) -> float:
-    return _CHARACTER * len(text)
+    return CHARACTER * len(text)
 
 
 def _compact(row: list[str]) -> list[str]:
     return [cell.replace(" ± ", "±") for cell in row]
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     return re.sub(r"[\\~^<>|±[*&%$#_{}]", lambda m: _WORDS.get(m[0], "\\" + m[0]), printable(text))
