@@ -173,3 +173,9 @@ def test_things_never_taught_are_unknown_until_they_are():
     assert result.false_alarm_rate < 15
     learner.learn(*labelled({"ant": 40}))
     assert sum(p.unknown for p in learner.predict(pictures("ant", 50, draw=1))) < 10
+
+
+def test_sril_is_suggested_only_where_a_frozen_network_makes_mistakes():
+    images, labels = labelled({"a": 60, "b": 60})
+    assert "--method sril" not in str(quick_learner().learn(images, labels))
+    assert "--method sril" in str(quick_learner().learn(images, ["left", "right"] * 60))

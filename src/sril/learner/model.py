@@ -207,6 +207,7 @@ class Model(nn.Module):
             relabelled=len(moves),
             threshold=self.record.threshold.model_dump() if self.record.threshold else None,
             calibrated=self._calibration(index).photos > 0,
+            could_adapt=not self.method.trains_weights,
             task=facts.get("task"),
             other_tasks=max(len(known_tasks) - 1, 0),
         )

@@ -14,6 +14,8 @@ ENOUGH_PHOTOS = 5
 _LEAST_COLLAPSE = 20
 _LOSSES_SHOWN = 5
 _UNCALIBRATED = "With too few photos to calibrate on, scores are rough and nothing is unknown."
+_ADAPT_BELOW = 97
+_ADAPT = "If classes look alike, `rebuild --method sril` may do better, after minutes of training."
 Interval = tuple[float, float]
 
 
@@ -69,6 +71,8 @@ class Verdict:
     """Measured and not weak, but taught from too few photos for that to mean much."""
     unmeasured_classes: list[str] = field(default_factory=list)
     calibrated: bool = False
+    could_adapt: bool = False
+    """Whether the network is frozen, so that training it might mend the mistakes."""
     threshold: dict[str, float] | None = None
     """The fields of the model's `Threshold`, if it has one, as refitted."""
     task: str | None = None
@@ -110,9 +114,16 @@ class Verdict:
         lines = [
             *self._accuracies(),
             *self._doubts(),
+            *([_ADAPT] if self._is_worth_adapting() else []),
             *([] if self.calibrated else [_UNCALIBRATED]),
         ]
         return lines + (Threshold.parse(self.threshold).lines() if self.threshold else [])
+
+    def _is_worth_adapting(self) -> bool:
+        lowest = min(
+            100 if each is None else each for each in (self.new_accuracy, self.old_accuracy)
+        )
+        return self.could_adapt and self.measured_photos >= 100 and lowest < _ADAPT_BELOW
 
     def _accuracies(self) -> list[str]:
         if not self.measured_by:
