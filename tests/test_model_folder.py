@@ -119,7 +119,7 @@ def test_a_read_overtaken_by_a_save_starts_again(learner, monkeypatch):
 def test_the_next_command_finishes_a_forget_that_was_killed(learner, monkeypatch):
     learner.forget("a")
     with monkeypatch.context() as patch:
-        patch.setattr(folder, "_delete_unnamed", lambda _: 0)
+        patch.setattr(folder, "delete_unnamed", lambda _: 0)
         learner.save("model")
     learner.save("clean")
     assert set(listing()) > {path.name for path in Path("clean").iterdir()}
