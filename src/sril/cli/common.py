@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from sril.errors import printable
+from sril.overrides import parse_overrides
 
 ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="The model folder.")]
 Device = Annotated[
@@ -22,6 +23,11 @@ TaskText = Annotated[
     typer.Option("--task", metavar="TEXT", help="The task's descriptor, for alice and its kind."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def with_options(changes: list[str] | None, **options: object) -> dict[str, Any]:
+    """The values of `--set`, and of those options that stand for a setting and were given."""
+    return parse_overrides(changes) | {key: v for key, v in options.items() if v is not None}
 
 
 def say(lines: Iterable[str]) -> None:

@@ -17,11 +17,11 @@ from sril.cli.common import (
     print_json,
     print_table,
     say,
+    with_options,
 )
 from sril.cli.photos import ClassLevel, SkipBad
 from sril.cli.upkeep import editing
 from sril.errors import SrilError, count
-from sril.overrides import parse_overrides
 
 _ROWS_SHOWN = 20
 
@@ -135,9 +135,7 @@ def rebuild(
     """Teach a new model the same photos, from their recorded paths, and compare the two."""
     from sril.learner.folder import holds_model
 
-    given = {"method": method, "backbone": backbone, "weights": weights, "seed": seed}
-    settings = parse_overrides(changes)
-    settings |= {key: value for key, value in given.items() if value is not None}
+    settings = with_options(changes, method=method, backbone=backbone, weights=weights, seed=seed)
     if holds_model(new):
         raise SrilError(f"{new} already holds a model; name a new folder")
     result = sril.load(model, device=device).rebuild(**settings)

@@ -2,11 +2,11 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from sril.cli.common import Device, Overrides, print_table, say
+from sril.cli.common import Device, Overrides, print_table, say, with_options
 from sril.overrides import parse_overrides
 
 RecipeName = Annotated[
@@ -31,11 +31,6 @@ Order = Annotated[
 Tensorboard = Annotated[
     bool, typer.Option("--tensorboard", help="Write training curves into the run folder.")
 ]
-
-
-def with_options(changes: list[str] | None, **options: object) -> dict[str, Any]:
-    """The values of `--set`, and of those options that stand for a setting and were given."""
-    return parse_overrides(changes) | {key: v for key, v in options.items() if v is not None}
 
 
 def run(

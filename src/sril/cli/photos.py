@@ -15,9 +15,9 @@ from sril.cli.common import (
     print_json,
     print_table,
     say,
+    with_options,
 )
 from sril.errors import SrilError, count
-from sril.overrides import parse_overrides
 
 if TYPE_CHECKING:
     from sril.learner.learner import Learner
@@ -59,9 +59,7 @@ def learn(
     as_json: AsJson = False,
 ) -> None:
     """Create MODEL from PHOTOS, or teach it more."""
-    settings = parse_overrides(changes)
-    given = {"method": method, "backbone": backbone, "weights": weights, "seed": seed}
-    settings |= {key: value for key, value in given.items() if value is not None}
+    settings = with_options(changes, method=method, backbone=backbone, weights=weights, seed=seed)
     if not photos.exists():
         raise SrilError(f"{photos} does not exist")
     from sril.data import sources

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from sril.cli.common import Device, Overrides, say
+from sril.cli.common import Device, Overrides, say, with_options
 from sril.cli.photos import require_same_settings
 from sril.errors import SrilError
-from sril.overrides import parse_overrides
 
 if TYPE_CHECKING:
     from sril.teaching.editor import Editor
@@ -50,8 +49,7 @@ def serve(
     from sril.runtime.server.intake import Limits
     from sril.runtime.server.live_model import LiveModel
 
-    given = {"method": method, "backbone": backbone}
-    settings = parse_overrides(changes) | {key: value for key, value in given.items() if value}
+    settings = with_options(changes, method=method or None, backbone=backbone or None)
     if settings and not teach:
         raise SrilError("--method, --backbone and --set describe a new model, so they need --teach")
     with listening.listen(host, port, token) as listener, ExitStack() as on_exit:

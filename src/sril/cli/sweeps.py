@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from sril.cli.common import Device, Overrides, print_table, say
-from sril.cli.experiments import Data, DataLevel, Tensorboard, with_options
+from sril.cli.common import Device, Overrides, print_table, say, with_options
+from sril.cli.experiments import Data, DataLevel, Tensorboard
 from sril.errors import SrilError, count
 
 
