@@ -219,10 +219,10 @@ class Learner(Curator):
             if index is None or classes or photos is not None:
                 raise SrilError("name a class or a photo to forget")
             labels = set(self._model.labels_in(index))
-        known = {key for ledger in self._ledgers() for key in ledger.key_list()}
+        known = self._known_keys()
         with self._update(), self._archive_in_use():
             gone, emptied = self._model.forget(labels, keys, Trainer(self._execution))
-        self._forgotten |= known - {key for ledger in self._ledgers() for key in ledger.key_list()}
+        self._forgotten |= known - self._known_keys()
         self._earlier.clear()
         self._files.keep_only([self._model.state().tensors])
         trace = (
@@ -300,9 +300,12 @@ class Learner(Curator):
     def _ledgers(self) -> tuple[Ledger, ...]:
         return self._model.taught, self._model.checks
 
+    def _known_keys(self) -> set[bytes]:
+        return {key for ledger in self._ledgers() for key in ledger.key_list()}
+
     def _keys_of(self, photos: Any) -> set[bytes]:
         """A file that cannot be read stands for the photos that were recorded at its path."""
-        known = {key for ledger in self._ledgers() for key in ledger.key_list()}
+        known = self._known_keys()
         recorded = defaultdict[str | None, set[bytes]](set)
         for ledger in self._ledgers():
             for path, key in zip(ledger.path_list(), ledger.key_list(), strict=True):

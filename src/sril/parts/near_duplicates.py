@@ -53,6 +53,14 @@ def similar_groups(embeddings: Tensor, typical: float, group_size: int) -> list[
     return sorted(members, key=lambda rows: rows[0])
 
 
+def group_numbers(embeddings: Tensor, typical: float, group_size: int) -> np.ndarray:
+    """The number of each row's group among `similar_groups`."""
+    numbers = np.zeros(len(embeddings), np.int64)
+    for number, group in enumerate(similar_groups(embeddings, typical, group_size)):
+        numbers[group] = number
+    return numbers
+
+
 def assign_folds(
     groups: np.ndarray, labels: np.ndarray, keys: np.ndarray, every_photo: bool = False
 ) -> np.ndarray:

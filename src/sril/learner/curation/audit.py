@@ -22,7 +22,7 @@ from sril.parts.near_duplicates import (
     FOLDS,
     SAME_SHOT,
     assign_folds,
-    similar_groups,
+    group_numbers,
     typical_distance,
 )
 from sril.parts.validation import Validation
@@ -53,8 +53,7 @@ def audit(known: Remembered, taught: Sequence[TaughtPhoto], classes: list[str]) 
     scenes = unit(known.scenes().float())
     typical, groups = typical_distance(scenes), np.zeros(len(labels), np.int64)
     for rows in rows_by_class(labels).values():
-        for number, group in enumerate(similar_groups(scenes[rows], typical, _GROUP_SIZE)):
-            groups[rows[group]] = number
+        groups[rows] = group_numbers(scenes[rows], typical, _GROUP_SIZE)
     folds = assign_folds(groups, labels, known.keys, every_photo=True)
     disputed = _has_twin_in_another_class(scenes, samples.labels, SAME_SHOT * typical)
     fit_without, keys = fitter(samples), torch.from_numpy(known.keys)

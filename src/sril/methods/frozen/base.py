@@ -24,7 +24,7 @@ from sril.parts.near_duplicates import (
     FOLDS,
     MOST_CLUSTERED,
     assign_folds,
-    similar_groups,
+    group_numbers,
     typical_distance,
 )
 from sril.parts.validation import Validation
@@ -152,8 +152,7 @@ class Frozen(Method):
         for positions in rows_by_class(self.labels.numpy()[order]).values():
             rows = order[positions]
             if groups[rows].min() == _UNGROUPED:
-                for number, group in enumerate(similar_groups(scenes(rows), float(typical), FOLDS)):
-                    groups[rows[group]] = number
+                groups[rows] = group_numbers(scenes(rows), float(typical), FOLDS)
         self.groups, self.grouped_at = torch.from_numpy(groups), typical
 
 

@@ -22,7 +22,7 @@ from sril.parts.closed_form.followed import FollowedEmbeddings
 from sril.parts.closed_form.samples import Remembered, Samples
 from sril.parts.imprinting import balance, k_means_centres, mean_direction
 from sril.parts.memory import herded, trimmed
-from sril.parts.near_duplicates import ALWAYS_FITTED, assign_folds, similar_groups, typical_distance
+from sril.parts.near_duplicates import ALWAYS_FITTED, assign_folds, group_numbers, typical_distance
 from sril.parts.validation import Validation
 from sril.training.stage import Stage
 from sril.training.task import Task
@@ -101,8 +101,7 @@ class SrilLora(Sril):
         images, directions = task.images, self._directions(task.images)
         groups, typical = np.zeros(len(images), np.int64), typical_distance(directions)
         for rows in rows_by_class(images.labels).values():
-            for number, group in enumerate(similar_groups(directions[rows], typical, _GROUP_SIZE)):
-                groups[rows[group]] = number
+            groups[rows] = group_numbers(directions[rows], typical, _GROUP_SIZE)
         measured = assign_folds(groups, images.labels, images.keys) != ALWAYS_FITTED
         right = []
         for held in (images[measured & (groups % 2 == fold)] for fold in range(2)):
