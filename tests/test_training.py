@@ -80,6 +80,14 @@ def test_augmentation_crops_flips_and_brightens():
     torch.testing.assert_close(plain(pixels, torch.rand(1, NOISE_PER_IMAGE)), image)
 
 
+def test_an_affine_crop_rotates_by_up_to_15_degrees():
+    pixels = torch.randint(0, 200, (1, 32, 32, 3), dtype=torch.uint8)
+    whole_and_turned = torch.tensor([[0.3, 0.9, 1, 0.5, 0.9, 0.5, 1, 0.5]])
+    expected = vision.rotate(as_images(pixels), 15, vision.InterpolationMode.BILINEAR)
+    turned = Augmentation("affine")(pixels, whole_and_turned)
+    torch.testing.assert_close(turned[..., 6:-6, 6:-6], expected[..., 6:-6, 6:-6])
+
+
 OPERATIONS = {
     "Rotate": lambda image, size: vision.rotate(image, 30 * size, fill=128),
     "TranslateX": lambda image, size: vision.affine(

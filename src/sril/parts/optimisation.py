@@ -74,6 +74,8 @@ class TrainingSettings(PartSettings):
         "epochs": 3,
         "batch_size": 16,
         "warmup": 0.1,
+        "crop": "affine",
+        "flip": False,
     }
 
     def unused(self) -> dict[str, str]:

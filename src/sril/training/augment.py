@@ -14,8 +14,10 @@ from sril.training import auto_augment
 
 NOISE_PER_IMAGE = 6
 BOX_NOISE = 4
-Crop = Literal["pad", "resize", "imagenet", "none"]
-_SMALLEST_AREA = 0.3
+Crop = Literal["pad", "resize", "affine", "imagenet", "none"]
+_SMALLEST_AREA = {"resize": 0.3, "affine": 0.5}
+_MOST_ROTATION = math.radians(15)
+_MOST_SHEAR = 0.2
 
 
 @dataclass(frozen=True)
@@ -41,14 +43,20 @@ class Augmentation:
             columns.append(torch.rand(images, 2, generator=random))
         if self.auto_augment:
             columns.append(auto_augment.draw(images, random))
+        if self.crop == "affine":
+            columns.append(torch.rand(images, 2, generator=random))
         return torch.cat(columns, 1)
 
     def __call__(self, pixels: Tensor, noise: Tensor) -> Tensor:
         """(n, side, side, 3) pixels and their rows of noise, to (n, 3, side, side) from 0 to 1."""
         left, top, area, aspect, mirror, light = noise[:, :NOISE_PER_IMAGE].unbind(1)
         mirrored = mirror < (0.5 if self.flip else 0.0)
-        if self.crop == "resize":
-            images = _resized_crop(pixels, left, top, area, aspect, mirrored)
+        if self.crop in _SMALLEST_AREA:
+            area = _SMALLEST_AREA[self.crop] + (1 - _SMALLEST_AREA[self.crop]) * area
+            tilt = None
+            if self.crop == "affine":
+                noise, tilt = noise[:, :-2], noise[:, -2:]
+            images = _resized_crop(pixels, left, top, area, aspect, mirrored, tilt)
         else:
             padding = pixels.shape[1] // 8 if self.crop == "pad" else 0
             images = _padded_crop(pixels, padding, left, top, mirrored)
@@ -87,18 +95,29 @@ def _padded_crop(
 
 
 def _resized_crop(
-    pixels: Tensor, left: Tensor, top: Tensor, area: Tensor, aspect: Tensor, mirrored: Tensor
+    pixels: Tensor,
+    left: Tensor,
+    top: Tensor,
+    area: Tensor,
+    aspect: Tensor,
+    mirrored: Tensor,
+    tilt: Tensor | None,
 ) -> Tensor:
+    """`area` is the crop's share of the image. `tilt`, (n, 2) of noise, rotates and shears it."""
     side = pixels.shape[1]
-    area = _SMALLEST_AREA + (1 - _SMALLEST_AREA) * area
     aspect = torch.exp(math.log(WIDEST_ASPECT) * (2 * aspect - 1))
     width, height = (area * aspect).sqrt().clamp(max=1), (area / aspect).sqrt().clamp(max=1)
     centres = (2 * torch.arange(side, device=pixels.device) + 1) / side - 1
-    x = torch.where(mirrored, -width, width)[:, None] * centres
-    y = height[:, None] * centres
-    x = x + ((1 - width) * (2 * left - 1))[:, None]
-    y = y + ((1 - height) * (2 * top - 1))[:, None]
-    grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1)
+    x = torch.where(mirrored, -width, width)[:, None, None] * centres
+    y = height[:, None, None] * centres[:, None]
+    if tilt is not None:
+        rotation, shear = (2 * tilt - 1)[:, :, None, None].unbind(1)
+        of_rows = _MOST_ROTATION * rotation
+        of_columns = of_rows + _MOST_SHEAR * shear
+        x, y = x * of_rows.cos() - y * of_columns.sin(), x * of_rows.sin() + y * of_columns.cos()
+    x = x + ((1 - width) * (2 * left - 1))[:, None, None]
+    y = y + ((1 - height) * (2 * top - 1))[:, None, None]
+    grid = torch.stack(torch.broadcast_tensors(x, y), dim=-1)
     # Clamping to the outer pixels' centres is border padding, which MPS lacks before torch 2.13.
     inside = grid.clamp(-1 + 1 / side, 1 - 1 / side)
     return F.grid_sample(as_images(pixels), inside, align_corners=False)
