@@ -159,6 +159,18 @@ def test_wrong_labels_do_not_lower_the_scores():
     assert calibration.temperature == pytest.approx(300, rel=0.15)
 
 
+def test_a_few_easy_photos_do_not_lower_the_scores_but_mistakes_do():
+    def temperature(mistakes):
+        labels = torch.arange(20) % 2
+        predicted = torch.where(torch.arange(20) < mistakes, 1 - labels, labels)
+        logits, familiarity = torch.tensor([[0.4, 0]]).expand(20, 2), torch.zeros(20)
+        validation = Validation(None, labels, predicted, logits, familiarity, None)
+        return calibrate(validation, 0.1, most_doubt=0.04).temperature
+
+    assert temperature(mistakes=0) == pytest.approx(0.04, rel=0.1)
+    assert temperature(mistakes=8) > 0.5
+
+
 def test_calibration_error():
     scores, correct = torch.tensor([0.9, 0.9, 0.5, 0.5]), torch.tensor([1, 0, 1, 0])
     assert calibration_error(scores, correct) == pytest.approx(20)

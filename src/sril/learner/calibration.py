@@ -1,5 +1,7 @@
 """Turning logits into probabilities, and familiarity into the `unknown` flag."""
 
+import math
+
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -25,16 +27,22 @@ class Calibration(Settings):
     """How many unfitted photos it rests on. With 0, scores are rough and nothing is unknown."""
 
 
-def calibrate(validation: Validation | None, rough_temperature: float) -> Calibration:
-    """Classes count equally, so that a large one does not set the terms for the small ones."""
+def calibrate(
+    validation: Validation | None, rough_temperature: float, most_doubt: float = math.inf
+) -> Calibration:
+    """Classes count equally, so that a large one does not set the terms for the small ones.
+
+    The two numbers are the classifier's attributes of those names.
+    """
     if validation is None or len(validation.labels) < FEWEST_PHOTOS:
         return Calibration(temperature=rough_temperature)
     labels = validation.labels
     weights = 1 / labels.bincount()[labels].double()
     some = slice(None, None, -(-len(labels) // _MOST_PHOTOS))
     correct = validation.predicted == labels
+    evidence = validation.top_logits[some], correct[some], weights[some]
     return Calibration(
-        temperature=_temperature(validation.top_logits[some], correct[some], weights[some]),
+        temperature=_temperature(*evidence, most_doubt),
         unknown_below=_threshold(validation.familiarity, weights),
         photos=len(labels),
     )
@@ -52,7 +60,7 @@ def _threshold(familiarity: Tensor, weights: Tensor) -> float:
     return float(ordered[max(below - 1, 0)])
 
 
-def _temperature(top_logits: Tensor, correct: Tensor, weights: Tensor) -> float:
+def _temperature(top_logits: Tensor, correct: Tensor, weights: Tensor, most_doubt: float) -> float:
     """The one that makes the top score the best forecast of being right.
 
     Some labels may be wrong. Their share is fitted too, so that a sure answer that differs from
@@ -65,16 +73,20 @@ def _temperature(top_logits: Tensor, correct: Tensor, weights: Tensor) -> float:
     photos = _effective_count(weights)
     weights, wrong_labels = weights * photos / weights.sum(), torch.tensor(_WRONG_LABEL_SHARES)
 
+    def scores(temperature: float) -> Tensor:
+        return (1 / (gaps / temperature).exp().sum(1).double()).clamp(max=1 - 1e-7)
+
     def loss(temperature: float) -> float:
-        score = (1 / (gaps / temperature).exp().sum(1).double()).clamp(max=1 - 1e-7)
+        score = scores(temperature)
         agreement = score + wrong_labels[:, None] * (1 / classes - score)
         surprise = -torch.where(correct, agreement, 1 - agreement).log() @ weights
         # Platt's one imagined mistake: a few photos, all right, do not prove certainty.
-        doubt = -(1 - score).log() @ weights / photos
+        doubt = -(1 - scores(min(temperature, most_doubt))).log() @ weights / photos
         return float((surprise + wrong_labels / _USUAL_WRONG_LABEL_SHARE).min() + doubt)
 
     # Every sixth step finds the valley, and then the steps around it find its floor.
-    steps = (typical_gap * torch.logspace(-2, 1, 121)).tolist()
+    # They descend, so that of equally good temperatures the most cautious wins.
+    steps = (typical_gap * torch.logspace(1, -2, 121)).tolist()
     near = min(range(0, len(steps), _COARSE), key=lambda step: loss(steps[step]))
     return min(steps[max(near - _COARSE, 0) : near + _COARSE + 1], key=loss)
 

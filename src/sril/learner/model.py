@@ -344,7 +344,7 @@ class Model(nn.Module):
         changes: dict[str, Any] = {}
         if not self.method.needs_identity:
             classifier = next(iter(self.method.classifiers().values()))
-            calibration = calibrate(validation, classifier.rough_temperature)
+            calibration = calibrate(validation, classifier.rough_temperature, classifier.most_doubt)
             if threshold := self.record.threshold:
                 evidence = self.checks.validation(classifier), validation
                 least, changes["threshold"] = fit_threshold(

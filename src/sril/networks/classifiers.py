@@ -1,5 +1,6 @@
 """Classifiers over embeddings: what predicts, is evaluated and is exported."""
 
+import math
 from itertools import zip_longest
 
 import torch
@@ -14,6 +15,9 @@ ROWS_AT_ONCE = 1024
 class Classifier(nn.Module):
     rough_temperature: float = 1.0
     """What divides the logits while there are too few photos to calibrate on."""
+    most_doubt: float = math.inf
+    """The highest temperature that calibration sets without mistakes to call for it. A few easy
+    photos would otherwise set it so high that ordinary new ones got low scores."""
 
     def forward(self, embedding: Tensor) -> tuple[Tensor, Tensor]:
         """A logit for each class, and a familiarity that is low for things never taught."""
@@ -60,6 +64,7 @@ class OnColumns(Classifier):
         self.classifier = classifier
         self.columns = columns
         self.rough_temperature = classifier.rough_temperature
+        self.most_doubt = classifier.most_doubt
 
     def forward(self, embedding: Tensor) -> tuple[Tensor, Tensor]:
         return self.classifier(embedding[:, self.columns])
@@ -107,6 +112,7 @@ class Discriminant(_Fitted):
     """Linear logits, and a familiarity that falls with the distance from the chosen class."""
 
     rough_temperature = 0.1
+    most_doubt = 0.04
     means: Tensor
     """(classes, width)"""
     weights: Tensor
