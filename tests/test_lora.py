@@ -248,6 +248,16 @@ def test_embeddings_follow_a_linear_drift():
     torch.testing.assert_close(followed.embeddings.float(), after, atol=0.05, rtol=0.01)
 
 
+def test_a_class_follows_the_shift_of_its_own_anchors():
+    before, labels = torch.zeros(40, 2), np.arange(40) % 2
+    after = before + torch.tensor([[1.0, 0], [0, 1]])[labels]
+    images = ImageSet.of(np.arange(120).reshape(40, 1, 1, 3), labels)
+    followed = FollowedEmbeddings(final_width=0)
+    followed.add(images, before)
+    followed.follow(images[:20], after[:20])
+    torch.testing.assert_close(followed.embeddings.float(), after, atol=0.05, rtol=0)
+
+
 def test_the_export_has_no_delta_and_predicts_alike(vit):
     onnxruntime = pytest.importorskip("onnxruntime")
     learner = learner_on(vit, **TRAINS, lora_lr=0.01, training_size=16)

@@ -28,6 +28,8 @@ WITHOUT_EFFECT_ON_A_DELTA = (
     "first_muon",
     "freeze_batch_norm",
 )
+_LORA_PLUS = ParameterGroup("*.delta.up", lr_scale=4)
+"""The factor that starts at zero learns faster (Hayou et al., 2024)."""
 
 
 class TrainingSettings(PartSettings):
@@ -125,6 +127,6 @@ class TrainingSettings(PartSettings):
             self.momentum,
             self.weight_decay,
             self.gradient_clamp or math.inf,
-            groups=(ParameterGroup("network.backbone.*", lr_scale=scale),),
+            groups=(_LORA_PLUS, ParameterGroup("network.backbone.*", lr_scale=scale)),
         )
         return Stage(name, objective, images, schedule, optimiser, augmentation)

@@ -130,9 +130,15 @@ class SrilLora(Sril):
         return replace(stage, images=images, schedule=replace(stage.schedule, epochs=1))
 
     def _anchors(self, task: Task) -> ImageSet:
-        """The task's photos, the held-out ones, and exemplars where a class has few of those."""
-        wanted = (_ANCHORS_A_CLASS - self._held_out_counts(task)).clip(min=0)
-        return task.images + self.held_out.images + trimmed(self.memory.images, wanted)
+        """The task's photos, the held-out ones, and a few exemplars of each class.
+
+        Exemplars take turns, so that the errors of following do not add up from task to task.
+        """
+        stored, turn = self.memory.images, np.arange(_ANCHORS_A_CLASS)
+        chosen = np.zeros(len(stored), bool)
+        for rows in rows_by_class(stored.labels).values():
+            chosen[rows.take(task.number * _ANCHORS_A_CLASS + turn, mode="wrap")] = True
+        return task.images + self.held_out.images + stored[chosen]
 
     @torch.no_grad()
     def _imprint(self, classes: np.ndarray) -> None:

@@ -15,7 +15,8 @@ from sril.parts.closed_form.samples import Samples
 
 _MOST_ANCHORS = 2048
 _DRIFT_PENALTY = 0.1
-"""As a share of an anchor's mean squared distance from the anchors' centre."""
+_CLASS_SHARE = 0.1
+"""Both are shares of an anchor's mean squared distance from the anchors' centre."""
 
 
 class FollowedEmbeddings(Part):
@@ -56,7 +57,8 @@ class FollowedEmbeddings(Part):
     def follow(self, anchors: ImageSet, now: Tensor) -> None:
         """Move to a changed network, under which the photos `anchors` have the embeddings `now`.
 
-        The anchors' change is regressed on their old embeddings, and predicted for the others.
+        The anchors' change is regressed on their old embeddings and on their classes, since
+        training moves a class as a whole. That predicts the change of the other photos.
         """
         rows, moved = self.rows_of(anchors), self.embeddings.clone()
         others = torch.from_numpy(np.setdiff1d(np.arange(len(moved)), rows.numpy()))
@@ -65,12 +67,16 @@ class FollowedEmbeddings(Part):
             before = moved[rows[fitted]].float()
             change, centre = now[fitted].float() - before, before.mean(0)
             offsets, shift = before - centre, change.mean(0)
-            gram = offsets @ offsets.T
-            penalty = _DRIFT_PENALTY * float(gram.diagonal().mean()) or 1.0
-            shares = solve_ridge(change - shift, gram, penalty)
+            spread = float(offsets.square().sum(1).mean()) or 1.0
+
+            def likeness(photos: Tensor) -> Tensor:
+                same_class = self.labels[photos, None] == self.labels[rows[fitted]]
+                alike = (self.embeddings[photos].float() - centre) @ offsets.T
+                return alike / spread + _CLASS_SHARE * same_class
+
+            shares = solve_ridge(change - shift, likeness(rows[fitted]), _DRIFT_PENALTY)
             for part in others.split(ROWS_AT_ONCE):
-                old = moved[part].float()
-                moved[part] = (old + shift + (old - centre) @ offsets.T @ shares).half()
+                moved[part] = (moved[part] + shift + likeness(part) @ shares).half()
         moved[rows] = now.half()
         self.embeddings = moved
 
