@@ -12,13 +12,13 @@ from torch import tensor
 
 from sril.data.images import ImageSet
 from sril.methods.plugins import cscct, dde, geodl, mnemonics
-from sril.methods.rehearsal import afc, bic, der, foster, icarl, lucir, podnet
+from sril.methods.rehearsal import afc, bic, foster, icarl, lucir, podnet
 from sril.networks.aggregation import Aggregated
 from sril.networks.backbone import as_images
 from sril.networks.catalogue import new_backbone
 from sril.networks.expansion import expanded
 from sril.networks.heads import CosineHead, LinearHead, Network, Output, SigmoidHead
-from sril.parts.auxiliary import WithAuxiliaryHead
+from sril.parts.auxiliary import WithAuxiliaryHead, auxiliary_targets
 from sril.parts.heads import align_weights
 from sril.parts.increment import Seen
 from sril.parts.losses import soft_cross_entropy
@@ -134,7 +134,7 @@ def test_afc_weighs_channels_by_importance():
 
 
 def test_ders_auxiliary_head_and_frozen_backbones():
-    targets, labels = der.auxiliary_targets(task_of(3, 2)), tensor([0, 2, 3, 4])
+    targets, labels = auxiliary_targets(task_of(3, 2)), tensor([0, 2, 3, 4])
     assert targets[labels].tolist() == [0, 0, 1, 2]
     objective = WithAuxiliaryHead(expanded(network_with(LinearHead(64), 3), 5), targets)
     objective.network.head.weight.data.zero_(), objective.auxiliary.weight.data.zero_()

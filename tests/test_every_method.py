@@ -18,7 +18,7 @@ JOINED = {
 
 
 # Slow checks are left out where another method runs the same code in them.
-EXPORTED = ["sril", "sril-plus", "icarl", "der", "discriminant", "ranpac", "alice", *JOINED]
+EXPORTED = ["sril", "sril-plus", "icarl", "der", "memo", "discriminant", "ranpac", "alice", *JOINED]
 LEFT_OUT = {
     # These predict through the same modules as one of those exported.
     checks.exports: METHODS.keys() - EXPORTED,

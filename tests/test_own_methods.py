@@ -204,7 +204,7 @@ def test_a_plug_in_of_your_own_adds_a_term():
 def test_the_examples_in_the_reference_run_and_it_names_all_of_extend():
     reference = (EXAMPLE.parents[1] / "docs/extend.md").read_text()
     assert [name for name in sril.extend.__all__ if name not in reference] == []
-    method, plugin = re.findall(r"```python\n(.*?)```", reference, re.DOTALL)
+    method, replaying, plugin = re.findall(r"```python\n(.*?)```", reference, re.DOTALL)
     Path("realigned.py").write_text(method)
     Path("short.py").write_text(plugin)
     learner = quick_learner(registry.choose_method("realigned.py+short.py"), epochs=1)
@@ -212,6 +212,10 @@ def test_the_examples_in_the_reference_run_and_it_names_all_of_extend():
         learner.learn(*labelled(dict.fromkeys(names, 4)))
     main, align = learner.info()["history"][1]["stages"]
     assert main["means"]["length"] > 0 and (align["name"], align["steps"]) == ("align", 5)
+    Path("held.py").write_text(replaying)
+    learner = quick_learner(registry.choose_method("held.py"))
+    learner.learn(*labelled({"a": 4, "b": 4}))
+    assert learner._model.method.memory.extra("embeddings").values.norm(dim=1).min() > 0
 
 
 def test_a_plug_in_written_as_a_mixin_is_refused():

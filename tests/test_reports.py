@@ -183,7 +183,8 @@ def test_every_analysis_is_drawn_and_names_stay_text(made_up):
     made_up("replay", method="replay", recipe=name)
     sril.report("runs")
     page = Path("report/report.html").read_text()
-    assert page.count("<svg") == len(ANALYSES) == len([*Path("report").glob("*.pdf")])
+    offline = [each for each in ANALYSES if each.name != "anytime"]
+    assert page.count("<svg") == len(offline) == len([*Path("report").glob("*.pdf")])
     assert "<b>" not in page and "src=" not in page and "<link" not in page
     assert r"=1+1 \textless{}b\textgreater{}50\%\_\$x\$" in Path("report/table.tex").read_text()
     rows = csv.DictReader(Path("report/table.csv").read_text("utf-8-sig").splitlines())

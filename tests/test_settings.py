@@ -37,7 +37,7 @@ def test_a_bad_value_is_traced_to_the_recipe():
 @pytest.mark.parametrize(
     ("method", "overrides", "message"),
     [
-        ("ewc", {"task_identity": False}, "always told the task"),
+        ("si", {"task_identity": False}, "always told the task"),
         ("icarl", {"proxies": 3}, "proxies has no effect on icarl, which has head = 'linear'"),
         ("sril", {"lr_drops": [0.1]}, "decay = 'cosine'"),
         ("sril", {"memory": 7, "memory_total": 100}, "memory_total = 100"),

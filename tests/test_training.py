@@ -37,7 +37,7 @@ def small_stage():
 
 
 def test_the_update_is_pytorchs_sgd(monkeypatch):
-    monkeypatch.setattr("sril.training.loop.derive_seed", lambda *_: 7)
+    monkeypatch.setattr("sril.training.loop.stage_seed", lambda *_: 7)
     stage = small_stage()
     network = deepcopy(stage.objective.network)
     sgd = torch.optim.SGD(network.parameters(), 0.1, momentum=0.9, weight_decay=0.01)

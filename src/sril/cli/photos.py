@@ -67,10 +67,10 @@ def learn(
     from sril.learner.inventory import Inventory
     from sril.learner.learner import Learner, load
     from sril.learner.verdict import Verdict
-    from sril.methods.registry import choose_method
+    from sril.methods.registry import choose_for_photos
 
     if "method" in settings:
-        settings["method"] = choose_method(str(settings["method"]))
+        settings["method"] = choose_for_photos(str(settings["method"]), settings)
     how = {key: settings.pop(key, None) for key in ("precision", "compile")}
     how["device"] = settings.pop("device", device)
     exists = folder.holds_model(model)

@@ -66,7 +66,10 @@ def report(
         "report"
     ),
     metric: Annotated[
-        str, typer.Option(help="For paper.tex: average_accuracy, last_accuracy or forgetting.")
+        str,
+        typer.Option(
+            help="For paper.tex: average_accuracy, last_accuracy, forgetting or anytime_accuracy."
+        ),
     ] = "average_accuracy",
     label: Annotated[
         list[str] | None,
@@ -89,8 +92,8 @@ def _label(typed: str) -> tuple[str, str]:
 
 
 def _print(table: list[dict[str, Any]]) -> None:
-    from sril.reports.tables import HEADING, cells
+    from sril.reports.tables import rows_of
 
     for number, (title, records) in enumerate(groupby(table, lambda record: record["protocol"])):
         say(["", title] if number else [title])
-        print_table([HEADING, *map(cells, records)])
+        print_table(rows_of(list(records)))

@@ -8,7 +8,7 @@ from sril import progress
 from sril.conformance.checks import CHECKS
 from sril.conformance.subject import Subject
 from sril.errors import SrilError, count, first_line
-from sril.methods.registry import MethodChoice, choose_method
+from sril.methods.registry import MethodChoice, choose_for_photos
 
 
 def check(method: MethodChoice, **settings: Any) -> list[str]:
@@ -16,7 +16,7 @@ def check(method: MethodChoice, **settings: Any) -> list[str]:
 
     Raises `SrilError` with each check that fails. `settings` change the quick ones that it uses.
     """
-    name, passed, failed = choose_method(method), [], {}
+    name, passed, failed = choose_for_photos(method, settings), [], {}
     Subject(name, Path(), settings).learner()  # A mistaken setting is no failure of the method.
     with progress.bar(f"Checking {name}", len(CHECKS)) as advance:
         for each in CHECKS:

@@ -104,6 +104,11 @@ class Experiment:
         return key_of(b"".join(sorted(map(key_of, contents)))).hex()[:12]
 
     @property
+    def shares_first_task(self) -> bool:
+        """An online run cannot, since it measures its accuracy during that task."""
+        return self.how.reuse_first_task and not self.protocol.online
+
+    @property
     def header(self) -> dict[str, Any]:
         return {"method": self.method, "order": self.order, "seed": self.seed, **self._code}
 

@@ -10,19 +10,24 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from sril.data.benchmarks import DATA_SETS
 from sril.data.conditions import Condition
-from sril.errors import SrilError, unknown
+from sril.errors import SrilError, listing, unknown
 from sril.methods.base import MethodSettings
 from sril.methods.registry import (
+    METHODS,
     PLUGINS,
     MethodChoice,
     choose_method,
     method_named,
     setting_names,
+    under_identity,
 )
 from sril.methods.resolver import RecipeSettings, resolve_settings
+from sril.parts.optimisation import TrainingSettings
 from sril.settings import Settings
 
 _BUILT_IN = Path(__file__).with_name("recipes")
+_MEASUREMENTS = 50
+_SCHEDULE = {*TrainingSettings.online_defaults, "lr_drops", "lr_drop_factor", "first_lr_drops"}
 
 
 class Protocol(Settings):
@@ -44,6 +49,10 @@ class Protocol(Settings):
     """Whether the seed picks the rare classes, or they are the last to be taught."""
     task_identity: bool = False
     """Whether prediction is told the task."""
+    online: bool = False
+    """Whether each image is seen once."""
+    measurements: int = Field(_MEASUREMENTS, ge=1)
+    """How many times an online run measures its accuracy."""
     tasks: int | None = Field(None, ge=1)
     """Stop after this many tasks."""
     classes: int | None = Field(None, ge=1)
@@ -82,6 +91,8 @@ class Protocol(Settings):
                 raise ValueError(f"recipe key {key!r} is missing")
         if self.imbalance_ranks != "shuffled" and not self.imbalance:
             raise ValueError("imbalance_ranks has no effect without imbalance")
+        if self.measurements != _MEASUREMENTS and not self.online:
+            raise ValueError("measurements has no effect without online")
         return self
 
     @property
@@ -137,10 +148,12 @@ class Recipe(Protocol):
     published: Published | None = None
 
     def method_for(self, asked: MethodChoice | None, overrides: Mapping[str, Any]) -> str:
-        """With task identity, `finetune` and `joint` mean the versions with a head a task."""
+        """The version of the method that suits the protocol, as `task-joint` or `class-lwf` do."""
         name = choose_method(asked or self.method)
-        by_task = overrides.get("task_identity", self.task_identity)
-        return (method_named(name).with_identity if by_task else None) or name
+        if overrides.get("online", self.online):
+            return method_named(name).when_online or under_identity(name, False)
+        stated = self.task_identity if "task_identity" in self.model_fields_set else None
+        return under_identity(name, overrides.get("task_identity", stated))
 
     def settings_for(self, method: str) -> dict[str, Any]:
         """The host's table, each plug-in's, and then that of the very combination."""
@@ -163,8 +176,36 @@ class Recipe(Protocol):
                 raise SrilError(f"{method} is always told the task; leave task_identity out")
             protocol["task_identity"] = True
         asked = {key: value for key, value in overrides.items() if key in own}
-        tables = RecipeSettings(self.settings, self.settings_for(method))
-        return Protocol.parse(protocol), resolve_settings(method, asked, tables)
+        parsed, shared, tables = Protocol.parse(protocol), self.settings, self.settings_for(method)
+        if parsed.online and not self.online:
+            shared, tables = _without_schedule(shared), _without_schedule(tables)
+        settings = resolve_settings(method, asked, RecipeSettings(shared, tables, parsed.online))
+        if parsed.online:
+            _require_one_pass(method, settings)
+        return parsed, settings
+
+
+def _without_schedule(table: dict[str, Any]) -> dict[str, Any]:
+    """A schedule that was written for many epochs gives way to an online run's."""
+    return {
+        key: _without_schedule(value) if isinstance(value, dict) else value
+        for key, value in table.items()
+        if key not in _SCHEDULE
+    }
+
+
+def _require_one_pass(method: str, settings: MethodSettings) -> None:
+    if not settings.learns_online:
+        able = (name for name, kind in METHODS.items() if kind.Settings.learns_online)
+        raise SrilError(
+            f"{method} needs a task's images all at once, so it cannot run with online = true; "
+            f"these can: {listing(able)}"
+        )
+    for key, needed in (("epochs", 1), ("first_epochs", 1), ("holdout", 0)):
+        if (value := getattr(settings, key)) not in (None, needed):
+            raise SrilError(
+                f"online = true trains on each image once, so leave {key} = {value} out"
+            )
 
 
 def built_in_names() -> list[str]:
@@ -207,7 +248,9 @@ def _values(name: str, folder: Path, extended_by: tuple[Path, ...]) -> dict[str,
         values["method"] = choose_method(values["method"], path.parent)
     if not isinstance(values.get("extends"), str):
         return values
-    return _merged(_values(values["extends"], path.parent, (*extended_by, path.resolve())), values)
+    base = _values(values["extends"], path.parent, (*extended_by, path.resolve()))
+    goes_online = values.get("online") and not base.get("online")
+    return _merged(_without_schedule(base) if goes_online else base, values)
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

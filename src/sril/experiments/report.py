@@ -11,6 +11,7 @@ from sril.pages import write_page
 from sril.plots import as_svg, new_figure, styled, whole_ticks
 
 METRICS = {"average_accuracy": "Average", "last_accuracy": "Last", "forgetting": "Forgetting"}
+ONLINE_METRICS = {"anytime_accuracy": "Anytime"}
 _METRICS_BY_TASK = {
     "last_accuracy": "Final mean, task known",
     "backward_transfer": "Backward transfer",
@@ -23,6 +24,7 @@ def summary_table(results: dict[str, Any]) -> list[list[str]]:
     """A heading row, then a row for each classifier."""
     published = results["published"]
     metrics = _METRICS_BY_TASK if results["task_identity"] else METRICS
+    metrics = metrics | (ONLINE_METRICS if results["protocol"]["online"] else {})
     rows = [["Classifier", *metrics.values()]]
     for name in results["average_accuracy"]:
         rows.append([name, *(f"{results[metric][name]:.2f}" for metric in metrics)])
@@ -58,6 +60,7 @@ def write_report(path: Path, results: dict[str, Any]) -> None:
         summary=summary_table(results),
         tasks=task_table(results) if results.get("parameters") else None,
         curve=_curve(results),
+        anytime=_anytime(results) if results["protocol"]["online"] else None,
         channels=_channels(results["channel_gains"]) if results.get("channel_gains") else None,
     )
 
@@ -88,6 +91,13 @@ def _curve(results: dict[str, Any]) -> str:
             axes.axhline(published[name], color=line.get_color(), linestyle="--", label=label)
     whole_ticks(axes.xaxis)
     axes.legend()
+    return as_svg(axes.figure)
+
+
+def _anytime(results: dict[str, Any]) -> str:
+    axes = new_figure(4).subplots()
+    axes.plot(results["images_seen"], results["anytime_curve"]["cnn"], "o-", markersize=3)
+    axes.set(xlabel="Images seen", ylabel="Accuracy (%)")
     return as_svg(axes.figure)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from sril.experiments import machine, metrics
 from sril.experiments.experiment import Experiment
+from sril.experiments.online import online_results
 from sril.experiments.published import published_for
 from sril.experiments.tasks import Tasks
 from sril.learner.model import Model
@@ -24,6 +25,7 @@ def results_of(
         **experiment.header,
         "scored_on": "validation" if protocol.validation else "test",
         **metrics.summarise([task["scores"] for task in logged]),
+        **(online_results(logged, tasks, chosen) if protocol.online else {}),
         "bytes_kept": [task.get("bytes_kept") for task in logged],
         "published": published_for(
             experiment.recipe,

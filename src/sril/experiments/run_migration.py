@@ -47,6 +47,8 @@ _ADDED_TO_PROTOCOL: Json = {
     "shots": None,
     "imbalance": None,
     "imbalance_ranks": "shuffled",
+    "online": False,
+    "measurements": 50,
 }
 
 

@@ -17,6 +17,7 @@ from sril.errors import SrilError
 from sril.experiments.analysis import Drift
 from sril.experiments.boards import board, require_tensorboard
 from sril.experiments.experiment import Experiment
+from sril.experiments.online import EvenIntervals
 from sril.experiments.report import write_report
 from sril.experiments.results import results_of, task_figures
 from sril.experiments.run_folder import RunFolder
@@ -129,12 +130,14 @@ def _run_in(
             folder.require_inputs(tasks, initial_weights, saved.record.tasks if saved else 0)
             steps = tasks.planned_steps(chosen)
             execution = _execution(folder, experiment, requested, device, sum(steps))
-            shares = how.reuse_first_task and ranks.count() == 1
+            shares = experiment.shares_first_task and ranks.count() == 1
             first_tasks = _first_tasks(tasks.preprocessing) if shares else None
             with board(folder.tensorboard if how.tensorboard else None) as plot:
                 trainer = Trainer(
                     execution, folder.checkpoints, first_tasks, keeps_curves=True, plot=plot
                 )
+                if protocol.online:
+                    trainer.online = EvenIntervals(tasks, steps, protocol.measurements, execution)
                 if how.reuse_embeddings and ranks.count() == 1 and may_store_embeddings(model):
                     trainer = StoringTrainer(**vars(trainer), preprocessing=tasks.preprocessing)
                 model = _learn_all(

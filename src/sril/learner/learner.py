@@ -30,7 +30,7 @@ from sril.learner.state import State
 from sril.learner.tables import Table
 from sril.learner.tensor_files import TensorFiles
 from sril.learner.verdict import Verdict
-from sril.methods.registry import DEFAULT_FOR_PHOTOS, MethodChoice, choose_method
+from sril.methods.registry import DEFAULT_FOR_PHOTOS, MethodChoice, choose_for_photos
 from sril.methods.resolver import resolve_settings
 from sril.networks.catalogue import photo_backbone
 from sril.networks.own_backbone import MakeNetwork, register_network
@@ -67,7 +67,7 @@ class Learner(Curator):
         for key in ("backbone", "weights"):
             if (location := settings.pop(key, None)) is not None:
                 settings[key] = str(location)
-        name = choose_method(method)
+        name = choose_for_photos(method, settings)
         model = Model.new(name, resolve_settings(name, settings), seed, None, photo_backbone)
         self._adopt(model, execution, precision, TensorFiles())
 

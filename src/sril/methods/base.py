@@ -30,6 +30,9 @@ class MethodSettings(PartSettings):
     """A local file of the backbone's weights, in place of the model hub's."""
     image_size: int | None = Field(None, ge=8, le=LARGEST_IMAGE_SIZE)
 
+    learns_online: ClassVar[bool] = False
+    """Whether one stage, a single pass, can teach a task and keep its head and memory current."""
+
     @field_validator("backbone", "weights", mode="before")
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:

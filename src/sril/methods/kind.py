@@ -23,12 +23,16 @@ class MethodKind:
     """Another method whose table in a recipe holds for this one too."""
     with_identity: str | None = None
     """The method that takes its place in a recipe with task identity."""
+    without_identity: str | None = None
+    """The method that takes its place where `task_identity = false` is asked for."""
+    when_online: str | None = None
+    """The method that takes its place in an online run."""
     with_lora: type[Method] | None = None
     """What takes the host's place on a LoRA delta. On photos, a delta is then the default."""
 
     @classmethod
-    def of(cls, host: type[Method]) -> "MethodKind":
-        return cls(host, host.Settings, host.summary)
+    def of(cls, host: type[Method], **relations: Any) -> "MethodKind":
+        return cls(host, host.Settings, host.summary, **relations)
 
     def __call__(self, settings: MethodSettings, backbone: Backbone) -> Method:
         settings.prepare(backbone)
@@ -66,4 +70,10 @@ class MethodKind:
         settings = self.Settings
         if not issubclass(*bases):
             settings = create_model(f"{settings.__name__}+{plugin.__name__}", __base__=bases)
-        return replace(self, Settings=settings, plugins=(*self.plugins, plugin), with_lora=None)
+        return replace(
+            self,
+            Settings=settings,
+            plugins=(*self.plugins, plugin),
+            with_lora=None,
+            when_online=None,
+        )

@@ -26,11 +26,17 @@ from sril.methods.plugins.dde import Dde
 from sril.methods.plugins.geodl import Geodl
 from sril.methods.plugins.mnemonics import Mnemonics
 from sril.methods.rehearsal.afc import Afc
+from sril.methods.rehearsal.agem import Agem
 from sril.methods.rehearsal.bic import Bic
+from sril.methods.rehearsal.class_ewc import ClassEwc
+from sril.methods.rehearsal.class_lwf import ClassLwf
 from sril.methods.rehearsal.der import Der
+from sril.methods.rehearsal.derpp import Derpp
+from sril.methods.rehearsal.er import Er
 from sril.methods.rehearsal.foster import Foster
 from sril.methods.rehearsal.icarl import Icarl
 from sril.methods.rehearsal.lucir import Lucir
+from sril.methods.rehearsal.memo import Memo
 from sril.methods.rehearsal.podnet import Podnet
 from sril.methods.rehearsal.replay import FINETUNE, JOINT, Replay
 from sril.methods.rehearsal.sril import Cwi, Sril
@@ -50,7 +56,13 @@ METHODS: dict[str, MethodKind] = {
     "afc": MethodKind.of(Afc),
     "der": MethodKind.of(Der),
     "foster": MethodKind.of(Foster),
-    "replay": MethodKind.of(Replay),
+    "memo": MethodKind.of(Memo),
+    "derpp": MethodKind.of(Derpp),
+    "agem": MethodKind.of(Agem),
+    "er": MethodKind.of(Er, shares_table_with="replay"),
+    "class-lwf": MethodKind.of(ClassLwf, shares_table_with="lwf"),
+    "class-ewc": MethodKind.of(ClassEwc, shares_table_with="ewc"),
+    "replay": MethodKind.of(Replay, when_online="er"),
     "finetune": FINETUNE,
     "joint": JOINT,
     "discriminant": MethodKind.of(SharedCovariance),
@@ -58,8 +70,8 @@ METHODS: dict[str, MethodKind] = {
     "ranpac": MethodKind.of(RanPac),
     "alice": MethodKind.of(Alice),
     "frozen": MethodKind.of(FrozenAfterFirst),
-    "lwf": MethodKind.of(Lwf),
-    "ewc": MethodKind.of(Ewc),
+    "lwf": MethodKind.of(Lwf, without_identity="class-lwf"),
+    "ewc": MethodKind.of(Ewc, without_identity="class-ewc"),
     "si": MethodKind.of(Si),
     "mas": MethodKind.of(Mas),
     "task-finetune": MethodKind.of(TaskFinetune),
@@ -103,6 +115,27 @@ def choose_method(choice: MethodChoice, folder: Path = Path()) -> str:
     )
     name = "+".join([host, *sorted(plugins)])
     method_named(name)
+    return name
+
+
+def under_identity(name: str, task_identity: Any) -> str:
+    """The version of a method that a `task_identity` setting asks for. None asks for no other."""
+    if task_identity is None:
+        return name
+    if not isinstance(task_identity, bool):
+        raise SrilError(f"task_identity is true or false, not {task_identity!r}")
+    kind = method_named(name)
+    return (kind.with_identity if task_identity else kind.without_identity) or name
+
+
+def choose_for_photos(choice: MethodChoice, settings: dict[str, Any]) -> str:
+    """As `choose_method`, following any `task_identity`, which this takes out of `settings`."""
+    asked = settings.pop("task_identity", None)
+    name = under_identity(choose_method(choice), asked)
+    if asked not in (None, method_named(name).needs_identity):
+        raise SrilError(
+            f"{name} is {'never' if asked else 'always'} told the task; leave task_identity out"
+        )
     return name
 
 

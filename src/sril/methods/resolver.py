@@ -20,6 +20,7 @@ class RecipeSettings(NamedTuple):
     """The recipe's table for every method. It may hold settings that this one lacks."""
     own: Values
     """Its tables for this method and its plug-ins."""
+    online: bool = False
 
 
 class Layer(NamedTuple):
@@ -30,7 +31,7 @@ class Layer(NamedTuple):
 def layers_of(method: str, overrides: Values, recipe: RecipeSettings | None = None) -> list[Layer]:
     """What lies over the method's defaults, lowest first. The last to name a setting decides it."""
     kind = method_named(method).Settings
-    shared, own = recipe or ({}, {})
+    shared, own, online = recipe or RecipeSettings({}, {})
     taken = kind.model_fields.keys() - kind.kept_from_recipes()
     shared = {key: value for key, value in shared.items() if key in taken}
     for_photos = (
@@ -53,6 +54,7 @@ def layers_of(method: str, overrides: Values, recipe: RecipeSettings | None = No
         Layer("the defaults for a pretrained backbone", preset(pretrained)),
         Layer("the defaults for a LoRA delta", preset({**for_photos, **lora})),
         Layer("the defaults for a benchmark", preset(benchmark)),
+        Layer("the defaults for an online run", kind.preset("online_defaults") if online else {}),
         Layer("the recipe", {**cover_first_task({**shared, **own}), **shared}),
         Layer("the recipe's table for the method", own),
         Layer("an override", {**cover_first_task(overrides), **overrides}),

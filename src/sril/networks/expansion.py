@@ -18,6 +18,7 @@ class Concatenated(Backbone):
         super().__init__(members[-1].spec)
         self.members = nn.ModuleList(members)
         self.width = sum(member.width for member in members)
+        self.newest_width = members[-1].width
         self.map_width, self.class_tokens = members[-1].map_width, members[-1].class_tokens
         for member in members[:-1]:
             freeze(member)
@@ -41,11 +42,16 @@ def members_of(backbone: Backbone) -> list[Backbone]:
     return list(backbone.members) if isinstance(backbone, Concatenated) else [backbone]  # type: ignore[arg-type]
 
 
-@torch.no_grad()
 def expanded(network: Network, classes: int) -> Network:
     """A copy with its newest backbone repeated, and a random head that holds the old one."""
-    members, old = [*map(snapshot, members_of(network.backbone))], network.head
-    backbone = Concatenated([*members, snapshot(members[-1])])
+    members = [*map(snapshot, members_of(network.backbone))]
+    return on_wider_backbone(network, Concatenated([*members, snapshot(members[-1])]), classes)
+
+
+@torch.no_grad()
+def on_wider_backbone(network: Network, backbone: Backbone, classes: int) -> Network:
+    """`backbone`, whose embedding begins with `network`'s, and a random head that holds the old."""
+    old = network.head
     head, known = LinearHead(backbone.width), old.classes
     head.reserve(len(old.active))
     head.grow(classes)
@@ -54,10 +60,15 @@ def expanded(network: Network, classes: int) -> Network:
     return Network(backbone, head)
 
 
+def copies_saved(tensors: Mapping[str, Tensor], name: str) -> int:
+    """The length of the list of modules that was saved under `name`."""
+    inner = (key.removeprefix(f"{name}.") for key in tensors if key.startswith(f"{name}."))
+    return len({key.split(".")[0] for key in inner})
+
+
 def shaped_like(tensors: Mapping[str, Tensor], name: str, model: Backbone) -> Network:
     """A network of as many copies of `model` as the one that was saved under `name`."""
-    prefix = f"{name}.backbone.members."
-    members = {key.removeprefix(prefix).split(".")[0] for key in tensors if key.startswith(prefix)}
-    copies = [snapshot(members_of(model)[-1]) for _ in range(max(len(members), 1))]
+    members = copies_saved(tensors, f"{name}.backbone.members")
+    copies = [snapshot(members_of(model)[-1]) for _ in range(max(members, 1))]
     backbone = Concatenated(copies) if members else copies[0]
     return Network(backbone, LinearHead(backbone.width))

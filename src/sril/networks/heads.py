@@ -77,6 +77,35 @@ class LinearHead(Head):
         return F.linear(embedding, self.weight, self.bias)
 
 
+class PresizedHead(LinearHead):
+    """Has rows for `planned` classes from the start, which may train before their classes come."""
+
+    started: Tensor
+    """How many rows have been given their random start."""
+
+    def __init__(self, width: int, planned: int) -> None:
+        super().__init__(width)
+        self.planned = planned
+        self.register_buffer("started", torch.tensor(0))
+
+    def with_classes_to_come(self, embedding: Tensor) -> Tensor:
+        """(batch, capacity): as calling the head, with the planned classes' logits unmasked."""
+        with torch.autocast(embedding.device.type, enabled=False):
+            logits = self.logits(embedding)
+        rows = torch.arange(logits.shape[1], device=logits.device)
+        return logits.masked_fill(rows >= self.started, ABSENT)
+
+    def grow(self, classes: int) -> None:
+        self.active[: int(self.started)] = True  # Growing keeps only the active rows.
+        super().grow(max(classes, self.planned))
+        self.started = self.active.sum()
+        self.active[classes:] = False
+
+    def keep_classes(self, kept: Tensor) -> None:
+        super().keep_classes(kept)
+        self.started = self.active.sum()
+
+
 class SigmoidHead(LinearHead):
     """iCaRL's: a binary cross-entropy for each class."""
 

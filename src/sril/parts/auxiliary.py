@@ -1,11 +1,21 @@
 """The objective of a network that has grown by a backbone."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from sril.networks.expansion import members_of
+from sril.networks.branching import Branched
+from sril.networks.expansion import Concatenated
 from sril.networks.heads import LinearHead, Network, Output
 from sril.training.objective import Batch, Objective, Signals
+from sril.training.task import Task
+
+
+def auxiliary_targets(task: Task) -> Tensor:
+    """(classes,): the auxiliary head's labels: 0 for every old class, and one for each new."""
+    targets, taught = torch.zeros(task.classes, dtype=torch.int64), task.taught_classes
+    targets[taught] = torch.arange(1, len(taught) + 1)
+    return targets
 
 
 class WithAuxiliaryHead(Objective):
@@ -16,7 +26,8 @@ class WithAuxiliaryHead(Objective):
     def __init__(self, network: Network, targets: Tensor) -> None:
         """`targets` gives, for each class, the auxiliary head's label."""
         super().__init__(network)
-        self.newest_width = members_of(network.backbone)[-1].width
+        assert isinstance(network.backbone, Concatenated | Branched)
+        self.newest_width = network.backbone.newest_width
         self.auxiliary = LinearHead(self.newest_width)
         self.auxiliary.grow(int(targets.max()) + 1)
         self.register_buffer(

@@ -10,7 +10,7 @@ from torch import nn
 from sril.networks.backbone import Backbone
 from sril.settings import Settings
 
-Preset = Literal["pretrained_defaults", "lora_defaults", "benchmark_defaults"]
+Preset = Literal["pretrained_defaults", "lora_defaults", "benchmark_defaults", "online_defaults"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class PartSettings(Settings):
     """Replace those in turn when a LoRA delta trains."""
     benchmark_defaults: ClassVar[dict[str, Any]] = {}
     """Replace the defaults in a benchmark run, which follows a paper's protocol."""
+    online_defaults: ClassVar[dict[str, Any]] = {}
+    """Replace those in turn in an online run."""
     tuned: ClassVar[tuple[str, ...]] = ()
     """The settings that `sril tune` chooses."""
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sril.networks.heads import Network, Output
+from sril.networks.heads import Head, Network, Output
 from sril.networks.lora import sharing_frozen_blocks
 from sril.parts.losses import soft_cross_entropy
 from sril.training import ranks
@@ -22,6 +22,13 @@ def group_weights(members: Tensor) -> Tensor:
 def adaptive_factor(task: Task) -> float:
     """sqrt(classes / new classes): distillation weighs more as the new classes' share falls."""
     return math.sqrt(task.classes / len(task.taught_classes))
+
+
+def competing_classes(head: Head, task: Task) -> Tensor:
+    """(capacity,): the task's classes. A single one has nothing to learn from but all the rest."""
+    taught = torch.from_numpy(task.taught_classes)
+    own = torch.zeros_like(head.active).index_fill(0, taught, True)
+    return own if len(taught) > 1 else head.active.clone()
 
 
 class Seen(NamedTuple):

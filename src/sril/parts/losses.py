@@ -4,6 +4,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from sril.networks.backbone import unit
 from sril.networks.heads import ABSENT
@@ -13,6 +14,11 @@ Distance = Literal["norm", "squared_activations", "literal"]
 TEMPERATURE = 2
 _EMPTY_MAP = 1e-8
 _ROUNDING = 1e-6
+
+
+def cross_entropy_among(logits: Tensor, labels: Tensor, among: Tensor) -> Tensor:
+    """(batch,): each sample's loss when only the classes in the mask `among` compete."""
+    return F.cross_entropy(logits.masked_fill(~among, ABSENT), labels, reduction="none")
 
 
 def soft_cross_entropy(
@@ -27,9 +33,12 @@ def soft_cross_entropy(
 
 
 def logit_mse(student: Tensor, teacher: Tensor, among: Tensor) -> Tensor:
-    """The mean squared difference of two (batch, capacity) logits, over the classes `among`."""
+    """The mean squared difference of two (batch, capacity) logits, over the classes `among`.
+
+    That mask is (capacity,), or (batch, capacity) to give each sample classes of its own.
+    """
     squares = (student - teacher).masked_fill(~among, 0).square()
-    return squares.sum(1).mean() / among.sum().clamp(min=1)
+    return (squares.sum(1) / among.sum(-1).clamp(min=1)).mean()
 
 
 def cosine_distance(student: Tensor, teacher: Tensor) -> Tensor:

@@ -79,6 +79,17 @@ class TrainingSettings(PartSettings):
         "crop": "affine",
         "flip": False,
     }
+    online_defaults: ClassVar[dict[str, Any]] = {
+        "epochs": 1,
+        "first_epochs": None,
+        "batch_size": 10,
+        "lr": 0.1,
+        "first_lr": None,
+        "decay": "constant",
+        "warmup": 0.0,
+        "momentum": 0.0,
+        "weight_decay": 0.0,
+    }
 
     def unused(self) -> dict[str, str]:
         stepped = () if self.decay == "steps" else ("lr_drops", "lr_drop_factor", "first_lr_drops")

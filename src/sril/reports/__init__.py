@@ -57,8 +57,7 @@ def report(
     write_page(
         place / "report.html",
         "comparison.html",
-        heading=tables.HEADING,
-        cells=tables.cells,
+        rows_of=tables.rows_of,
         parts=parts,
         runs=runs,
     )

@@ -11,7 +11,7 @@ import numpy as np
 
 from sril.experiments.report import progress_axis
 from sril.plots import new_figure, whole_ticks
-from sril.reports.runs import Section, Variant
+from sril.reports.runs import Run, Section, Variant
 
 _PANELS_ACROSS = 4
 _MOST_PANELS = 12
@@ -52,9 +52,21 @@ def _panels(count: int, height: float) -> tuple[Any, list[Any]]:
 
 
 def accuracy_curves(section: Section) -> Any:
-    axes, (steps, label) = new_figure(4).subplots(), progress_axis(section.first)
+    steps, label = progress_axis(section.first)
+    return _curves(section, "accuracy_curve", label, lambda _: steps)
+
+
+def anytime_curves(section: Section) -> Any:
+    if not section.first["protocol"]["online"]:
+        return None
+    return _curves(section, "anytime_curve", "Images seen", lambda run: run["images_seen"])
+
+
+def _curves(section: Section, key: str, label: str, steps_of: Callable[[Run], Any]) -> Any:
+    axes = new_figure(4).subplots()
     for variant in section.variants:
-        curves, look = np.array(variant.each("accuracy_curve")), _look(section, variant)
+        curves, look = np.array(variant.each(key)), _look(section, variant)
+        steps = steps_of(variant.first)
         axes.plot(steps, curves.mean(0), markevery=max(len(steps) // 10, 1), **look)
         axes.fill_between(
             steps, curves.min(0), curves.max(0), color=look["color"], alpha=0.12, linewidth=0
@@ -252,6 +264,12 @@ ANALYSES = [
         "Accuracy after each task",
         "On all classes seen so far. A band spans the runs.",
         accuracy_curves,
+    ),
+    Analysis(
+        "anytime",
+        "Accuracy along the way",
+        "At even intervals of the single pass, on the tasks begun by then.",
+        anytime_curves,
     ),
     Analysis(
         "matrix",

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from textwrap import wrap
 
 from sril.errors import SrilError, unknown
-from sril.experiments.report import METRICS
+from sril.experiments.report import METRICS, ONLINE_METRICS
 from sril.reports.latex import CHARACTER, GAP, OPENING, WIDEST, escaped
 from sril.reports.runs import Section, Spread
 
@@ -18,12 +18,14 @@ _ROOMY_CHARACTER = 1.15 * CHARACTER
 
 def paper_table(sections: list[Section], metric: str, labels: Mapping[str, str]) -> str:
     """`labels` rename methods and protocols. Over five protocols continue in a table below."""
-    if metric not in METRICS:
-        raise unknown("metric", metric, METRICS)
+    if metric not in METRICS | ONLINE_METRICS:
+        raise unknown("metric", metric, METRICS | ONLINE_METRICS)
     names = {name for s in sections for name in (s.title, *(v.label for v in s.variants))}
     for name in labels.keys() - names:
         raise unknown("method or protocol", name, names)
-    columns = [_column(section, metric, labels) for section in sections]
+    columns = [_column(section, metric, labels) for section in sections if metric in section.first]
+    if not columns:
+        raise SrilError(f"only online runs have {metric}, and none of these is online")
     blocks = (columns[at : at + _MOST_COLUMNS] for at in range(0, len(columns), _MOST_COLUMNS))
     tables = (_tabular(block, lower_is_better=metric == "forgetting") for block in blocks)
     about = f"% {metric}, in per cent: the mean and the sample deviation.\n"

@@ -1,14 +1,17 @@
 """The table of a report, as rows and as CSV."""
 
 import csv
+from collections.abc import Iterable
 from io import StringIO
+from itertools import compress
 from typing import Any
 
 from sril.errors import as_cell, listing
-from sril.experiments.report import METRICS
+from sril.experiments.report import METRICS, ONLINE_METRICS
 from sril.reports.runs import Section, Spread, Variant
 
-HEADING = ["Method", "Classifier", "Runs", *METRICS.values(), "Published", "Note"]
+_FIGURES = METRICS | ONLINE_METRICS | {"published": "Published"}
+HEADING = ["Method", "Classifier", "Runs", *_FIGURES.values(), "Note"]
 _NAMED_DEPARTURES = 3
 
 
@@ -23,10 +26,17 @@ def records(section: Section) -> list[dict[str, Any]]:
                 "classifier": classifier,
                 "runs": len(variant.runs),
             }
-            for metric in METRICS:
-                record[metric], record[f"{metric}_deviation"] = variant.spread(metric, classifier)
-            found.append(record | _published(variant, classifier))
+            record |= _spreads(variant, classifier, METRICS) | _published(variant, classifier)
+            found.append(record | _spreads(variant, classifier, ONLINE_METRICS))
     return found
+
+
+def _spreads(variant: Variant, classifier: str, metrics: Iterable[str]) -> dict[str, Any]:
+    """The mean and the deviation of each of these metrics that the runs have."""
+    spreads: dict[str, Any] = {}
+    for metric in filter(variant.first.__contains__, metrics):
+        spreads[metric], spreads[f"{metric}_deviation"] = variant.spread(metric, classifier)
+    return spreads
 
 
 def _published(variant: Variant, classifier: str) -> dict[str, Any]:
@@ -48,18 +58,25 @@ def _published(variant: Variant, classifier: str) -> dict[str, Any]:
 def cells(record: dict[str, Any]) -> list[str]:
     """To go under `HEADING`."""
     figures = (
-        "" if record[key] is None else str(Spread(record[key], record[f"{key}_deviation"]))
-        for key in (*METRICS, "published")
+        "" if record.get(key) is None else str(Spread(record[key], record[f"{key}_deviation"]))
+        for key in _FIGURES
     )
     return [record["method"], record["classifier"], str(record["runs"]), *figures, record["note"]]
 
 
+def rows_of(found: list[dict[str, Any]]) -> list[list[str]]:
+    """A heading, then the cells of one section's records, with online metrics if it has them."""
+    absent = [title for metric, title in ONLINE_METRICS.items() if metric not in found[0]]
+    shown = [title not in absent for title in HEADING]
+    return [list(compress(row, shown)) for row in (HEADING, *map(cells, found))]
+
+
 def as_csv(sections: list[Section]) -> str:
     found, text = [record for section in sections for record in records(section)], StringIO()
-    writer = csv.writer(text)
-    writer.writerow(found[0])
+    writer = csv.DictWriter(text, max(found, key=len))
+    writer.writeheader()
     for record in found:
         writer.writerow(
-            as_cell(v) if isinstance(v, str) else v and round(v, 3) for v in record.values()
+            {k: as_cell(v) if isinstance(v, str) else v and round(v, 3) for k, v in record.items()}
         )
     return text.getvalue()

@@ -78,8 +78,10 @@ def plan(jobs: list[Job], data: Path | None, out: Path, execution: Execution) ->
             planned.append(Planned(job, folder, True, 0, 0, False))
             continue
         first, *later = tasks.planned_steps(chosen)
-        if (training := (each.method, repr(chosen), each.how)) not in first_stages:
-            first_stages[training] = _first_stage(each) if each.how.reuse_first_task else None
+        if (
+            training := (each.method, repr(chosen), each.how, each.shares_first_task)
+        ) not in first_stages:
+            first_stages[training] = _first_stage(each) if each.shares_first_task else None
         images = tasks.data[0].train.fingerprint(), tasks.preprocessing
         shared = first_stages[training], each.seed, images
         waits = first_stages[training] is not None and shared in first_tasks

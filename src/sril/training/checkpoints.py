@@ -31,6 +31,8 @@ class Position:
     seconds: float = 0.0
     marks: list[tuple[int, dict[str, float]]] = field(default_factory=list)
     """`steps` and `sums` as they stood at points along the way."""
+    accuracies: list[tuple[int, float]] = field(default_factory=list)
+    """In an online run, each step after which the accuracy was measured, and that accuracy."""
 
     def curves(self) -> dict[str, list[float]]:
         """The step of each mark, and each signal's mean since the mark before."""
@@ -84,6 +86,8 @@ def stage_fingerprint(stage: Stage, step: Step, seed: int) -> str:
     images = stage.images.fingerprint(), getattr(stage.images, "side", None)
     code = package_digest(), torch.__version__, objects_digest(_users_code(stage, step))
     digest = hashlib.sha256(repr((step.structure(), schedule, images, seed, code)).encode())
+    if stage.memory:
+        digest.update(stage.memory.fingerprint().encode())
     for tensor in step.tensors().values():
         digest.update(tensor.detach().cpu().numpy().tobytes())
     return digest.hexdigest()

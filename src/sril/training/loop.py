@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from sril import progress
 from sril.errors import SrilError
 from sril.locks import waited_for
+from sril.networks.heads import Network
 from sril.training import fast, ranks
 from sril.training.checkpoints import (
     Position,
@@ -23,15 +24,23 @@ from sril.training.checkpoints import (
     write_checkpoint,
 )
 from sril.training.execution import Execution, keep_freed_memory
-from sril.training.feed import Feed
+from sril.training.feed import Feed, stage_seed
 from sril.training.inference import Embedder
-from sril.training.randomness import derive_seed, seeded
+from sril.training.randomness import seeded
 from sril.training.stage import Stage
 from sril.training.step import Step
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60.0
 _STEPS_BETWEEN_READS_ON_GPU = 200
 _POINTS_ON_A_CURVE = 40
+
+
+class Measurements(Protocol):
+    """When an online run measures its accuracy, and how. Tasks count from 0, and steps from 1."""
+
+    def is_due(self, task: int, step: int) -> bool: ...
+
+    def accuracy(self, network: Network, task: int) -> float: ...
 
 
 @dataclass
@@ -48,11 +57,13 @@ class Trainer:
     keeps_curves: bool = False
     plot: Callable[[str, int, dict[str, float]], None] | None = None
     """Told each point of a stage's curves: its label, the step, and the signals' means."""
+    online: Measurements | None = None
+    """Set in an online run."""
 
     def train(self, stage: Stage, task: int, seed: int) -> dict[str, Any]:
         """Train `stage` to its end; returns its length, its time and the mean of each signal."""
         keep_freed_memory()
-        seed = derive_seed(seed, task, stage.name)
+        seed = stage_seed(stage, seed, task)
         _require_agreement(stage)
         with _placed(stage, self.execution), ExitStack() as held:
             step = Step(stage, self.execution)
@@ -69,8 +80,7 @@ class Trainer:
             if position is None:
                 position = read_checkpoint(checkpoint, step) or Position()
                 self.report(stage, position.steps)
-                label = f"Task {task + 1}, {stage.name}"
-                self._advance(stage, step, position, seed, checkpoint, label)
+                self._advance(stage, step, position, seed, checkpoint, task)
                 if shared:
                     write_checkpoint(shared, step, position)
             else:
@@ -83,6 +93,7 @@ class Trainer:
             "reused": reused,
             "means": {name: total / position.steps for name, total in position.sums.items()},
             **({"curves": position.curves()} if self.keeps_curves else {}),
+            **({"accuracies": position.accuracies} if self.online else {}),
         }
 
     def _advance(
@@ -92,12 +103,13 @@ class Trainer:
         position: Position,
         seed: int,
         checkpoint: Path | None,
-        label: str,
+        task: int,
     ) -> None:
         if position.steps == stage.steps:
             return
+        label = f"Task {task + 1}, {stage.name}"
         started = time.monotonic() - position.seconds
-        batches = Feed(stage, self.execution.place, seed).batches(position.steps)
+        batches = Feed(stage, self.execution.place, seed, bool(self.online)).batches(position.steps)
         first = next(batches)
         place = self.execution.place
         with seeded(seed, device=place):  # Compiling and capturing run trial steps.
@@ -114,6 +126,9 @@ class Trainer:
                 unread.append(torch.stack(list(signals.values())))
                 if stage.after_epoch and not number % stage.steps_per_epoch:
                     stage.after_epoch(number // stage.steps_per_epoch - 1)
+                if self.online and self.online.is_due(task, number):
+                    accuracy = self.online.accuracy(stage.objective.network, task)
+                    position.accuracies.append((number, accuracy))
                 finished = number == stage.steps
                 marked = finished or not number % mark_every
                 if not marked and number % read_every:

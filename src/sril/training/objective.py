@@ -4,14 +4,28 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from sril.networks.heads import Network
+from sril.training import ranks
 
 Signals = dict[str, Tensor]
 """Scalars from one step, by name. `loss` is minimised, and the mean of each is reported."""
 Gradients = dict[str, Tensor]
 """The loss's gradient for each trained parameter, by its name in the objective."""
+
+
+class Replayed(NamedTuple):
+    """A batch drawn from memory."""
+
+    images: Tensor
+    """(size, 3, side, side), augmented afresh."""
+    labels: Tensor
+    slots: Tensor
+    """(size,): each image's row in the memory."""
+    weight: Tensor
+    """A scalar to multiply its loss by: 1, or 0 while memory is empty and these are stand-ins."""
 
 
 class Batch(NamedTuple):
@@ -25,6 +39,10 @@ class Batch(NamedTuple):
     """(batch,): each sample's row in `Stage.images`."""
     pixels: Tensor | None = None
     """(batch, side, side, 3), from 0 to 255: the samples as read, before augmentation."""
+    replayed: tuple[Replayed, ...] = ()
+    """The batches that `Stage.memory` asks for."""
+    slots: Tensor | None = None
+    """(batch,): the row of that memory which each sample takes, or one past its capacity."""
 
 
 class Objective(nn.Module):
@@ -47,6 +65,16 @@ class Objective(nn.Module):
     def edit_gradients(self, gradients: Gradients, batch: Batch) -> Gradients:
         """The gradients to apply in place of the loss's. It may run the network again."""
         return gradients
+
+    def trained_parameters(self) -> dict[str, Tensor]:
+        return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+
+    def gradients_of(self, loss: Tensor) -> Gradients:
+        """The gradients of a scalar, as the loop takes them: averaged over all processes."""
+        trained = self.trained_parameters()
+        with torch.autocast(loss.device.type, enabled=False):
+            gradients = torch.autograd.grad(loss, list(trained.values()))
+        return dict(zip(trained, ranks.means(gradients), strict=True))
 
     def update_scales(self) -> dict[str, Tensor]:
         """By parameter name, a factor on its update. 0 freezes an entry, decay included."""

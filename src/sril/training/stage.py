@@ -74,6 +74,23 @@ class FeatureSet:
         return key_of(values.tobytes() + self.labels.tobytes()).hex()
 
 
+@dataclass(frozen=True)
+class MemoryBatches:
+    """Batches that each step draws at random from a memory, beside its own."""
+
+    images: ImageSet
+    """What the memory holds as the stage starts."""
+    batch_size: int
+    draws: int = 1
+    capacity: int = 0
+    """If set, each step then offers its samples to the memory, a reservoir of this size."""
+    offers: int = 0
+    """How many the reservoir has had before this stage."""
+
+    def fingerprint(self) -> str:
+        return repr(vars(self) | {"images": self.images.fingerprint()})
+
+
 SamplesT = TypeVar("SamplesT", ImageSet, FeatureSet)
 
 
@@ -93,6 +110,7 @@ class Stage(Generic[SamplesT]):
     """From an epoch's number, (len(images), k): the rows that join each row in its batch."""
     after_epoch: Callable[[int], None] | None = None
     """Told each epoch's number as it ends. It may call `Task.train_nested`."""
+    memory: MemoryBatches | None = None
 
     def with_weight_decay(self, weight_decay: float) -> Self:
         return replace(self, optimiser=replace(self.optimiser, weight_decay=weight_decay))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from sril.networks.sharing import frozen_weights
 from sril.training import muon, ranks
 from sril.training.execution import Execution
-from sril.training.objective import Batch, Gradients, Signals
+from sril.training.objective import Batch, Gradients, Replayed, Signals
 from sril.training.optimiser import adam_directions, descend, sgd_directions
 from sril.training.stage import Stage
 
@@ -31,7 +31,7 @@ class Step(nn.Module):
         self.augmentation = stage.augmentation
         self.execution = execution
         self.ranks = ranks.count()
-        trained = {n: p for n, p in stage.objective.named_parameters() if p.requires_grad}
+        trained = stage.objective.trained_parameters()
         self.trained_names = list(trained)
         self.muon_names = [
             f"{name}.weight"
@@ -44,16 +44,22 @@ class Step(nn.Module):
             self.register_buffer("updates", torch.zeros((), device=execution.place))
 
     def forward(
-        self, pixels: Tensor, labels: Tensor, ids: Tensor, noise: Tensor, lr: Tensor
+        self,
+        pixels: Tensor,
+        labels: Tensor,
+        ids: Tensor,
+        noise: Tensor,
+        lr: Tensor,
+        *memory: Tensor,
     ) -> Signals:
-        objective, batch = self.objective, self._batch(pixels, labels, ids, noise)
+        """Takes a feed's `Inputs`, then any `MemoryInputs`."""
+        objective, batch = self.objective, self._batch(pixels, labels, ids, noise, *memory)
         parameters = dict(objective.named_parameters())
         weights: list[Tensor] = [parameters[name] for name in self.trained_names]
         with torch.enable_grad():
             with self.execution.autocast():
                 signals = objective(batch)
-            averaged = ranks.means(torch.autograd.grad(signals["loss"], weights))
-            gradients = dict(zip(self.trained_names, averaged, strict=True))
+            gradients = objective.gradients_of(signals["loss"])
             with self.execution.autocast():
                 gradients = objective.edit_gradients(gradients, batch)
         with torch.no_grad():
@@ -64,13 +70,21 @@ class Step(nn.Module):
             objective.after_update(gradients, lr)
         return signals
 
-    def _batch(self, pixels: Tensor, labels: Tensor, ids: Tensor, noise: Tensor) -> Batch:
+    def _batch(
+        self, pixels: Tensor, labels: Tensor, ids: Tensor, noise: Tensor, *memory: Tensor
+    ) -> Batch:
         images, size = pixels, len(labels)
         if self.augmentation:
             images = self.augmentation(pixels, noise)
             images = images.contiguous(memory_format=self.execution.memory_format)
+        replayed, slots = [], None
+        if memory:
+            slots, drawn, drawn_labels, weight = memory
+            images, old = images.tensor_split([-drawn.numel()])
+            draws = zip(old.chunk(len(drawn)), drawn_labels, drawn, strict=True)
+            replayed = [Replayed(*draw, weight) for draw in draws]
         companions = images[size:] if len(images) > size else None
-        return Batch(images[:size], labels, companions, ids, pixels[:size])
+        return Batch(images[:size], labels, companions, ids, pixels[:size], tuple(replayed), slots)
 
     def _update(self, weights: list[Tensor], gradients: Gradients, lr: Tensor) -> None:
         """Tensors that share a rate move together: a launch for each would dominate the step."""

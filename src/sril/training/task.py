@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sril.data.images import ImageSet
+from sril.errors import SrilError
 from sril.networks.backbone import as_images
 from sril.training.inference import Preparation
 from sril.training.loop import Trainer
@@ -49,8 +50,19 @@ class Task:
         """The labels that this task has images of, in order."""
         return np.unique(self.images.labels)
 
+    @property
+    def online(self) -> bool:
+        """Whether this is an online run's, which allows one stage: a single pass over `images`."""
+        return self.trainer.online is not None
+
     def train(self, stage: Stage) -> None:
         """Run `stage` to its end, or from its checkpoint if the task was interrupted."""
+        one_pass = len(stage.images) == len(self.images) and stage.steps == stage.steps_per_epoch
+        if self.online and (self.stages or not one_pass):
+            raise SrilError(
+                f"online = true allows one pass over a task's images; the stage {stage.name} "
+                "is another"
+            )
         self.stages.append(self.trainer.train(stage, self.number, self.seed))
 
     def train_nested(self, stage: Stage) -> None:

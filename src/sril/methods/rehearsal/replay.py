@@ -36,6 +36,8 @@ class FinetuneSettings(ReplaySettings):
     memory_total: None = None
     classifier: Literal["cnn"] = "cnn"
 
+    learns_online = True
+
 
 class JointSettings(ReplaySettings):
     memory: None = None  # type: ignore[assignment]
