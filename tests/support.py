@@ -22,6 +22,7 @@ __all__ = ["SIDE", "labelled", "reopened", "same_tensors", "tensors"]
 TRAINED = [name for name, method in METHODS.items() if method.trains_weights]
 FROZEN = [name for name in METHODS if name not in TRAINED]
 BY_TASK = [name for name, method in METHODS.items() if method.needs_identity]
+ON_A_VIT = [name for name, method in METHODS.items() if method.host.needs_vit]
 TINY = ["--backbone", "resnet8", "--set", f"image_size={SIDE}"]
 
 
@@ -33,7 +34,8 @@ def write_photos(folder, counts, draw=0):
     return folder
 
 
-def quick_learner(method="discriminant", backbone="resnet8", **changes):
+def quick_learner(method="discriminant", backbone=None, **changes):
+    backbone = backbone or ("vit3" if method in ON_A_VIT else "resnet8")
     return Subject(method, Path(), {"backbone": backbone, **changes}).learner(epochs=2)
 
 

@@ -5,7 +5,7 @@ import pytest
 import timm
 import torch
 from safetensors.torch import save_file
-from support import TRAINED, labelled, quick_learner, reopened, tensors
+from support import ON_A_VIT, TRAINED, labelled, quick_learner, reopened, tensors
 
 import sril
 from sril.data.images import ImageSet
@@ -90,7 +90,7 @@ def test_a_teacher_shares_the_base_and_its_early_blocks(vit):
     assert not student(1 - images).embedding.allclose(expected[1])
 
 
-@pytest.mark.parametrize("method", [*TRAINED, "sril+cscct"])
+@pytest.mark.parametrize("method", [*(m for m in TRAINED if m not in ON_A_VIT), "sril+cscct"])
 def test_any_trained_method_takes_a_delta(vit, method):
     always = {"adapt_below": 100} if method == "sril" else {}
     learner = quick_learner(method, vit, image_size=32, lora_rank=2, lora_blocks=3, **always)

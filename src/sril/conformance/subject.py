@@ -29,6 +29,8 @@ _QUICK = {
     "neighbours": 2,
     "proxies": 3,
     "random_features": 200,
+    "components": 20,
+    "alignment_samples": 64,
 }
 
 
@@ -89,7 +91,8 @@ class Subject:
 
     def learner(self, seed: int = 1, **changes: Any) -> Learner:
         """Of `changes`, the method takes those that it has."""
-        quick = {key: value for key, value in (_QUICK | changes).items() if self.has(key)}
+        usual = _QUICK | ({"backbone": "vit3"} if self.kind.host.needs_vit else {})
+        quick = {key: value for key, value in (usual | changes).items() if self.has(key)}
         own = {key: value for key, value in self.settings.items() if self.has(key)}
         for key in self.kind.Settings.parse(quick | own).unused():
             quick.pop(key, None)

@@ -116,6 +116,7 @@ def _run_in(
     )
     tasks = Tasks.of(benchmark, protocol, experiment.order, experiment.seed)
     chosen.require_room_for(tasks.ends[-1])
+    chosen.require_room_for_tasks(len(tasks.ends))
     kept = {"preprocessing": tasks.preprocessing, "precision": how.precision}
     model.record = model.record.model_copy(update=kept)
     initial_weights = experiment.initial_weights()

@@ -51,14 +51,14 @@ class Scorer:
             for embedder, classifiers in scored:
                 embeddings = self._kept[index] if index in self._kept else embedder(task.test)
                 # A frozen encoder would give the same again after every later task.
-                if not method.trains_weights:
+                if method.has_settled_encoder:
                     self._keep(index, embeddings)
                 for name, classifier in classifiers.items():
                     ranked[name].append(_best(classifier, embeddings, columns, positions))
         event = model.record.history[-1]
         entry = {
             "scores": {name: _score(each, labels, among_own) for name, each in ranked.items()},
-            "bytes_kept": _bytes_kept(model),
+            "bytes_kept": method.bytes_kept,
             "learn_seconds": event["seconds"],
             "evaluate_seconds": time.monotonic() - started,
             "stages": event["stages"],
@@ -92,9 +92,3 @@ def _score(
     score = metrics.score([each[:, 0] for each in hits], task_identity)
     score["top5"] = metrics.score([each.any(1) for each in hits], task_identity)["overall"]
     return score
-
-
-def _bytes_kept(model: Model) -> int:
-    """Of every tensor that the method carries to the next task. A shared one counts once."""
-    tensors = model.method.state_dict().values()
-    return sum({(tensor.data_ptr(), tensor.nbytes): tensor.nbytes for tensor in tensors}.values())

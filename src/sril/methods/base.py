@@ -47,6 +47,9 @@ class MethodSettings(PartSettings):
         """The most images that a model of this many classes may hold."""
         return 0
 
+    def require_room_for_tasks(self, tasks: int) -> None:
+        """Raise a `SrilError` if the method is sized in advance for fewer tasks."""
+
     def planned_steps(self, new_images: int, old_images: int, old_classes: int) -> int:
         """About how many steps a task spends on training the backbone."""
         return 0
@@ -75,6 +78,8 @@ class Method(nn.Module):
     """Whether `relabel` does all that is needed, with no images for the `learn` after it."""
     needs_identity: ClassVar[bool] = False
     """Whether each task has a descriptor and classes of its own."""
+    needs_vit: ClassVar[bool] = False
+    """Whether its backbone must be a plain ViT."""
     offers: ClassVar[Offer] = Offer(0)
     """Which of its parts plug-ins may add to or wrap."""
 
@@ -144,6 +149,11 @@ class Method(nn.Module):
     def known_tasks(self) -> int:
         return 0
 
+    @property
+    def has_settled_encoder(self) -> bool:
+        """Whether no task after the first changes what `encoder` gives."""
+        return not self.trains_weights
+
     def trained_backbone(self) -> Backbone | None:
         """The backbone that its stages train, if any do."""
         return None
@@ -168,6 +178,13 @@ class Method(nn.Module):
     @property
     def stored_embeddings(self) -> int:
         return sum(part.stored_embeddings for part in self.parts())
+
+    @property
+    def bytes_kept(self) -> int:
+        """Of every tensor that it carries to the next task. A shared one counts once."""
+        return sum(
+            {(t.data_ptr(), t.nbytes): t.nbytes for t in self.state_dict().values()}.values()
+        )
 
     def uncounted_buffers(self) -> dict[str, Tensor]:
         """What a user's own code keeps outside a `Part` that counts it. It could be anything."""

@@ -16,6 +16,7 @@ from sril.methods.by_task.lwf import Lwf
 from sril.methods.by_task.mas import Mas
 from sril.methods.by_task.si import Si
 from sril.methods.frozen.discriminant import SharedCovariance
+from sril.methods.frozen.fecam import Fecam
 from sril.methods.frozen.ncm import NearestClassMean
 from sril.methods.frozen.ranpac import RanPac
 from sril.methods.kind import MethodKind
@@ -25,6 +26,14 @@ from sril.methods.plugins.cscct import Cscct
 from sril.methods.plugins.dde import Dde
 from sril.methods.plugins.geodl import Geodl
 from sril.methods.plugins.mnemonics import Mnemonics
+from sril.methods.pretrained.aper import Aper
+from sril.methods.pretrained.coda_prompt import CodaPrompt
+from sril.methods.pretrained.dualprompt import DualPrompt
+from sril.methods.pretrained.ease import Ease
+from sril.methods.pretrained.inflora import InfLora
+from sril.methods.pretrained.l2p import L2p
+from sril.methods.pretrained.ranpac_adapter import RanPacAdapter
+from sril.methods.pretrained.slca import Slca
 from sril.methods.rehearsal.afc import Afc
 from sril.methods.rehearsal.agem import Agem
 from sril.methods.rehearsal.bic import Bic
@@ -68,6 +77,15 @@ METHODS: dict[str, MethodKind] = {
     "discriminant": MethodKind.of(SharedCovariance),
     "ncm": MethodKind.of(NearestClassMean),
     "ranpac": MethodKind.of(RanPac),
+    "fecam": MethodKind.of(Fecam),
+    "aper": MethodKind.of(Aper),
+    "ranpac-adapter": MethodKind.of(RanPacAdapter),
+    "ease": MethodKind.of(Ease),
+    "slca": MethodKind.of(Slca),
+    "inflora": MethodKind.of(InfLora),
+    "l2p": MethodKind.of(L2p),
+    "dualprompt": MethodKind.of(DualPrompt),
+    "coda-prompt": MethodKind.of(CodaPrompt),
     "alice": MethodKind.of(Alice),
     "frozen": MethodKind.of(FrozenAfterFirst),
     "lwf": MethodKind.of(Lwf, without_identity="class-lwf"),

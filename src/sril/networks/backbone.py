@@ -40,6 +40,8 @@ class Backbone(nn.Module):
     """The channels of the last map."""
     class_tokens: int = 0
     """How many leading positions of a map are not part of the picture."""
+    is_plain_vit: bool = False
+    """Whether it is timm's plain blocks under a class token, so that `steering` can run them."""
     mean: Tensor
     std: Tensor
 
@@ -52,7 +54,10 @@ class Backbone(nn.Module):
     def forward(self, images: Tensor) -> Features:
         if images.is_mps:  # There, channels-last gives batch norm and pooling wrong gradients.
             images = images.contiguous()
-        return self.features((images - self.mean) / self.std)
+        return self.features(self.normalised(images))
+
+    def normalised(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.std
 
     def features(self, normalised: Tensor) -> Features:
         raise NotImplementedError
@@ -64,6 +69,18 @@ class Backbone(nn.Module):
     def transformer_blocks(self) -> list[nn.Module]:
         """For a ViT, its blocks in order. Otherwise none."""
         return []
+
+    def input_tokens(self, normalised: Tensor) -> Tensor:
+        """For a plain ViT, (batch, tokens, width): what its first block reads."""
+        raise NotImplementedError
+
+    def class_position(self) -> Tensor:
+        """For a plain ViT, (width,): the position embedding of its class token."""
+        raise NotImplementedError
+
+    def output_norm(self, tokens: Tensor) -> Tensor:
+        """For a plain ViT, the normalisation that follows its last block."""
+        raise NotImplementedError
 
     def allow_side(self, side: int) -> int:
         """Get ready for images smaller than the spec's, and return the nearest side that runs."""

@@ -9,7 +9,7 @@ from sril.networks.backbone import Backbone, BackboneSpec
 from sril.networks.cifar_resnet import BLOCKS_PER_STAGE, CIFAR_MEAN, CIFAR_STD, CifarResNet
 from sril.networks.own_backbone import OwnBackbone, is_own
 from sril.networks.staged import ConvNet, PodnetResNet18, SmallImageResNet18
-from sril.networks.vit import DINOV2_SHAPES, PATCH, DinoV2, resampled_positions
+from sril.networks.vit import DINOV2_SHAPES, PATCH, DinoV2, TinyVit, resampled_positions
 
 DEFAULT_VIT = "vit_small_patch14_dinov2.lvd142m"
 _DEFAULT_SIZE = 224
@@ -21,6 +21,7 @@ _FROM_SCRATCH: dict[str, type[Backbone]] = {
     "resnet18-cifar": SmallImageResNet18,
     "resnet18-podnet": PodnetResNet18,
     "convnet3": ConvNet,
+    "vit3": TinyVit,
 }
 
 

@@ -10,6 +10,7 @@ from sril.networks.backbone import unit
 from sril.networks.heads import Head
 
 ROWS_AT_ONCE = 1024
+_CLASSES_AT_ONCE = 32
 
 
 class Classifier(nn.Module):
@@ -163,3 +164,32 @@ class RandomRidge(_Fitted):
 
     def logits(self, embedding: Tensor) -> Tensor:
         return (embedding @ self.projection).relu() @ self.weights
+
+
+class Mahalanobis(_Fitted):
+    """Minus the squared distance to each class's mean, under that class's own covariance.
+
+    With `x` the offset from the mean, the distance is `sum(precisions * x^2) - |axes @ x|^2`.
+    """
+
+    rough_temperature = 0.05
+    means: Tensor
+    """(classes, width)"""
+    precisions: Tensor
+    """(classes, width)"""
+    axes: Tensor
+    """(classes, axes, width). A class with fewer axes is padded with zeros."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        """Takes the three tensors in the order above, or none."""
+        super().__init__(**dict(zip_longest(("means", "precisions", "axes"), tensors)))
+
+    def logits(self, embedding: Tensor) -> Tensor:
+        weighted = self.precisions * self.means
+        plain = embedding.square() @ self.precisions.T - 2 * embedding @ weighted.T
+        explained = []
+        for start in range(0, len(self.means), _CLASSES_AT_ONCE):
+            axes, means = (t[start : start + _CLASSES_AT_ONCE] for t in (self.axes, self.means))
+            along = (embedding @ axes.flatten(0, 1).T).unflatten(1, axes.shape[:2])
+            explained.append((along - (axes @ means[..., None])[..., 0]).square().sum(2))
+        return torch.cat(explained, 1) - plain - (weighted * self.means).sum(1)

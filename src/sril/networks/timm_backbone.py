@@ -8,8 +8,9 @@ from typing import Any
 
 import timm
 import torch
-from timm.layers import Format, PatchEmbed
+from timm.layers import Attention, Format, PatchEmbed
 from timm.models import VisionTransformer
+from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
 from sril.errors import SrilError, first_line, unknown
@@ -28,6 +29,7 @@ class TimmBackbone(Backbone):
         super().__init__(spec)
         self.model = model
         self.class_tokens = getattr(model, "num_prefix_tokens", 0)
+        self.is_plain_vit = _is_plain_vit(model)
         self.maps_are_channels_last = getattr(model, "output_fmt", "NCHW") == "NHWC"
         modules = dict(model.named_modules())
         layers = [layer["module"] for layer in getattr(model, "feature_info", [])]
@@ -59,7 +61,19 @@ class TimmBackbone(Backbone):
         return [first, model.layer2, model.layer3, model.layer4]
 
     def transformer_blocks(self) -> list[nn.Module]:
-        return list(self.model.blocks) if _is_vit(self.spec.architecture) else []
+        is_vit = self.is_plain_vit or _is_vit(self.spec.architecture)
+        return list(self.model.blocks) if is_vit else []
+
+    def input_tokens(self, normalised: Tensor) -> Tensor:
+        model = self.model
+        return model.norm_pre(model._pos_embed(model.patch_embed(normalised))).float()
+
+    def class_position(self) -> Tensor:
+        has_none = self.model.no_embed_class or self.model.pos_embed is None
+        return self.mean.new_zeros(self.width) if has_none else self.model.pos_embed[0, 0]
+
+    def output_norm(self, tokens: Tensor) -> Tensor:
+        return self.model.fc_norm(self.model.norm(tokens))
 
     def allow_side(self, side: int) -> int:
         model, patches = self.model, getattr(self.model, "patch_embed", None)
@@ -76,6 +90,18 @@ class TimmBackbone(Backbone):
         if feature_map.ndim == 4 and self.maps_are_channels_last:
             return feature_map.flatten(1, 2)
         return super().by_position(feature_map)
+
+
+def _is_plain_vit(model: Any) -> bool:
+    if type(model) is not VisionTransformer or model.global_pool != "token":
+        return False
+    return all(type(block) is Block and _is_plain_attention(block.attn) for block in model.blocks)
+
+
+def _is_plain_attention(attention: nn.Module) -> bool:
+    """With no gate, and no normalisation inside it."""
+    weighted = {name for name, layer in attention.named_children() if list(layer.parameters())}
+    return type(attention) is Attention and weighted == {"qkv", "proj"}
 
 
 def names_a_vit(name: str, weights: str | None) -> bool:

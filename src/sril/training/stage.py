@@ -14,7 +14,7 @@ from sril.training.augment import Augmentation
 from sril.training.objective import Objective
 from sril.training.optimiser import Optimiser
 
-Decay = Literal["cosine", "steps", "constant"]
+Decay = Literal["cosine", "quarter-cosine", "steps", "constant"]
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class Schedule:
         drops = torch.tensor(self.drops, dtype=torch.float64)
         factor = {
             "cosine": (1 + torch.cos(math.pi * elapsed)) / 2,
+            "quarter-cosine": torch.cos(0.495 * math.pi * elapsed),
             "steps": self.drop_factor ** (elapsed[:, None] >= drops).sum(1).double(),
             "constant": torch.ones(steps),
         }[self.decay]

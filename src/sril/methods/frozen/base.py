@@ -15,7 +15,7 @@ from sril.data.images import KEY_BYTES, rows_by_class, split_keys, surviving
 from sril.methods.base import Method, MethodSettings
 from sril.networks.backbone import Backbone
 from sril.networks.catalogue import DEFAULT_VIT
-from sril.networks.classifiers import ROWS_AT_ONCE, Classifier
+from sril.networks.classifiers import ROWS_AT_ONCE, Classifier, NearestMean
 from sril.networks.encoders import PooledLayers, UnitEmbedding
 from sril.networks.sharing import freeze
 from sril.parts.closed_form.archive import Embeddings
@@ -154,6 +154,11 @@ class Frozen(Method):
             if groups[rows].min() == _UNGROUPED:
                 groups[rows] = group_numbers(scenes(rows), float(typical), FOLDS)
         self.groups, self.grouped_at = torch.from_numpy(groups), typical
+
+
+def nearest_mean_fitter(samples: Samples) -> Callable[[np.ndarray], Classifier]:
+    sums = samples.class_sums()  # A sum has its mean's direction.
+    return lambda held: NearestMean(sums - samples.where(held).class_sums())
 
 
 def _by_hash(keys: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sril.methods.frozen.base import Frozen, FrozenSettings
+from sril.methods.frozen.base import Frozen, FrozenSettings, nearest_mean_fitter
 from sril.networks.classifiers import Classifier, NearestMean
 from sril.parts.closed_form.samples import Samples
 
@@ -18,5 +18,4 @@ class NearestClassMean(Frozen):
         return NearestMean()
 
     def fitter(self, samples: Samples, seed: int) -> Callable[[np.ndarray], Classifier]:
-        sums = samples.class_sums()  # A sum has its mean's direction.
-        return lambda held: NearestMean(sums - samples.where(held).class_sums())
+        return nearest_mean_fitter(samples)

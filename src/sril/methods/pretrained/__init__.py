@@ -1,0 +1,1 @@
+"""Methods that adapt a pretrained ViT, and train on no old images."""

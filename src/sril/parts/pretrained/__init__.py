@@ -1,0 +1,1 @@
+"""Parts of the methods that adapt a pretrained ViT."""
