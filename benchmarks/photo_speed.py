@@ -1,10 +1,11 @@
-"""Time `learn` and `predict` with the default method, and measure their memory (Unix only).
+"""Time `learn` and `predict`, and measure their memory (Unix only).
 
 PHOTOS is a folder of class folders of small JPEGs. Larger and more photos are made from them.
 """
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,7 @@ from PIL import Image
 
 SRIL = [sys.executable, "-m", "sril"]
 PLAIN = [sys.executable, Path(__file__).with_name("plain_timm.py")]
+PLAIN_LORA = [sys.executable, Path(__file__).with_name("plain_lora.py")]
 BARE = Path(__file__).with_name("bare_network.py")
 CLASSES, MOST_FOR_BARE_NETWORK = 20, 96
 
@@ -90,6 +92,18 @@ def large(sources: list[Path], work: Path, options: argparse.Namespace) -> None:
         )
 
 
+def adapting(sources: list[Path], work: Path, options: argparse.Namespace) -> None:
+    """`--method sril` against the plain LoRA script, on the first classes by name and five more."""
+    classes, first = sorted({source.parent for source in sources}), options.first
+    for title, folders in (("first", classes[:first]), ("more", classes[first : first + 5])):
+        for folder in folders:
+            shutil.copytree(folder, work / title / folder.name)
+        ours = measure(*SRIL, "learn", work / "model", work / title, "--method", "sril")[0]
+        plain = measure(*PLAIN_LORA, work / "plain.pt", work / title)[0]
+        ratio = f"{plain / ours:.2f}x the plain script's {plain:.0f} s"
+        print(f"{len(folders)} classes, {title}: {ours:.0f} s, {ratio}", flush=True)
+
+
 def latency(sources: list[Path], work: Path, _: argparse.Namespace) -> None:
     from sril.runtime import Classifier
 
@@ -133,12 +147,13 @@ def memory(sources: list[Path], work: Path, _: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (small, large, latency, memory)}
+    parts = {part.__name__: part for part in (small, large, adapting, latency, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, metavar="PHOTOS")
     parser.add_argument("--parts", nargs="+", choices=parts, default=["small", "large", "latency"])
     parser.add_argument("--small", type=int, default=2000, help="how many small photos")
     parser.add_argument("--large", type=int, default=300, help="how many of 12 megapixels")
+    parser.add_argument("--first", type=int, default=41, help="how many classes to adapt to first")
     parser.add_argument("--openvino", metavar="PYTHON", help="an interpreter that has OpenVINO")
     given = parser.parse_args()
     for name in given.parts:
