@@ -152,6 +152,8 @@ def test_calibration_recovers_a_known_temperature_and_false_alarm_rate():
     assert calibration.temperature == pytest.approx(300, rel=0.1)
     # The 5% point is 200, and a standard error is 14.
     assert calibration.unknown_below == pytest.approx(186, abs=5)
+    on_held_out = calibrate(sampled_validation(), rough_temperature=1, held_out=True)
+    assert on_held_out.unknown_below == pytest.approx(200, abs=5)
 
 
 def test_wrong_labels_do_not_lower_the_scores():

@@ -28,11 +28,15 @@ class Calibration(Settings):
 
 
 def calibrate(
-    validation: Validation | None, rough_temperature: float, most_doubt: float = math.inf
+    validation: Validation | None,
+    rough_temperature: float,
+    most_doubt: float = math.inf,
+    held_out: bool = False,
 ) -> Calibration:
     """Classes count equally, so that a large one does not set the terms for the small ones.
 
-    The two numbers are the classifier's attributes of those names.
+    The two numbers are the classifier's attributes of those names. `held_out` says that the
+    photos were set aside from training, where the others are cross-validated.
     """
     if validation is None or len(validation.labels) < FEWEST_PHOTOS:
         return Calibration(temperature=rough_temperature)
@@ -43,7 +47,7 @@ def calibrate(
     evidence = validation.top_logits[some], correct[some], weights[some]
     return Calibration(
         temperature=_temperature(*evidence, most_doubt),
-        unknown_below=_threshold(validation.familiarity, weights),
+        unknown_below=_threshold(validation.familiarity, weights, held_out),
         photos=len(labels),
     )
 
@@ -52,11 +56,16 @@ def _effective_count(weights: Tensor) -> float:
     return float(weights.sum() ** 2 / weights.square().sum())
 
 
-def _threshold(familiarity: Tensor, weights: Tensor) -> float:
-    """Few photos seldom show how far a class ranges, so they aim one standard error low."""
+def _threshold(familiarity: Tensor, weights: Tensor, held_out: bool) -> float:
+    """Few photos seldom show how far a class ranges, so they aim one standard error low.
+
+    Held-out photos need no such margin: those with few near-duplicates are chosen, so they tend
+    to be their classes' odd ones.
+    """
     error = (FALSE_ALARM_RATE * (1 - FALSE_ALARM_RATE) / _effective_count(weights)) ** 0.5
+    rate = FALSE_ALARM_RATE if held_out else FALSE_ALARM_RATE - error
     ordered, order = familiarity.sort()
-    below = int((weights[order].cumsum(0) / weights.sum() <= FALSE_ALARM_RATE - error).sum())
+    below = int((weights[order].cumsum(0) / weights.sum() <= rate).sum())
     return float(ordered[max(below - 1, 0)])
 
 

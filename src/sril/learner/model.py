@@ -344,7 +344,8 @@ class Model(nn.Module):
         changes: dict[str, Any] = {}
         if not self.method.needs_identity:
             classifier = next(iter(self.method.classifiers().values()))
-            calibration = calibrate(validation, classifier.rough_temperature, classifier.most_doubt)
+            temperatures = classifier.rough_temperature, classifier.most_doubt
+            calibration = calibrate(validation, *temperatures, self.method.trains_weights)
             if threshold := self.record.threshold:
                 evidence = self.checks.validation(classifier), validation
                 least, changes["threshold"] = fit_threshold(

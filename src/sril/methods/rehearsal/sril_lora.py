@@ -17,7 +17,7 @@ from sril.methods.rehearsal.sril import Sril, SrilSettings
 from sril.networks.backbone import Backbone
 from sril.networks.classifiers import NearestMean
 from sril.networks.encoders import PooledLayers
-from sril.parts.closed_form.discriminant import fit_discriminant
+from sril.parts.closed_form.discriminant import fit_adapted_discriminant, fit_discriminant
 from sril.parts.closed_form.followed import FollowedEmbeddings
 from sril.parts.closed_form.samples import Remembered, Samples
 from sril.parts.imprinting import balance, k_means_centres, mean_direction
@@ -163,10 +163,10 @@ class SrilLora(Sril):
         has_others = followed.labels.bincount().numpy() > self._held_out_counts(task)
         held = held[has_others[held.labels]]
         if len(held):
-            unbiased = fit_discriminant(followed.samples(task.classes, without=held))
+            unbiased = fit_adapted_discriminant(followed.samples(task.classes, without=held))
             keys, labels = torch.tensor(held.keys), torch.tensor(held.labels)
             validation = Validation.of(unbiased, self._embeddings(held), keys, labels)
-        self.discriminant = fit_discriminant(followed.samples(task.classes))
+        self.discriminant = fit_adapted_discriminant(followed.samples(task.classes))
         return validation
 
     def _embed(self, task: Task, images: ImageSet) -> Tensor:

@@ -22,6 +22,7 @@ _LEAST_SIGNAL = 0.25
 _NOISE_ALONG_AXES = 0.15
 """The share of a new photo's noise that lies along the axes even when its class's mean is exact."""
 _RIVAL_POWER = 0.15
+_RIVAL_POWER_IF_ADAPTED = 0.3
 _MOST_EMPHASIS = 3.5
 _FREEDOM_AT_HALF_EMPHASIS = 40
 _MOST_AXES = 512
@@ -100,6 +101,17 @@ def totals_of(samples: Samples) -> tuple[Moments, Tensor]:
 
 def fit_discriminant(samples: Samples, shrinkage: float | None = None) -> Discriminant:
     return fitter(samples, shrinkage)(np.zeros(len(samples), bool))
+
+
+def fit_adapted_discriminant(samples: Samples) -> Discriminant:
+    """For a network that was trained on `samples`.
+
+    It puts an untaught look-alike between its two nearest classes, so how close those lie to each
+    other counts for more in the familiarity.
+    """
+    fitted = fit_discriminant(samples)
+    fitted.powers[1] = _RIVAL_POWER_IF_ADAPTED
+    return fitted
 
 
 def fitter(
