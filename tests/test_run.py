@@ -14,6 +14,7 @@ import sril
 from sril.data.benchmarks import class_order, load_benchmark
 from sril.experiments import metrics
 from sril.experiments.recipe import built_in_names, load_recipe
+from sril.experiments.report import summary_notes
 from sril.methods.registry import METHODS
 from sril.networks.cifar_resnet import CifarResNet
 from sril.training import loop
@@ -233,6 +234,8 @@ def test_a_shortened_run_shows_the_published_figure_as_not_comparable(official_c
     assert results["class_order"] == class_order("cifar100", 100, 0)
     assert results["published"]["average_accuracy"] == {"cnn": 66.21, "nme": 67.13}
     assert "not comparable" in Path("run/report.html").read_text()
+    with_nme = results | {"average_accuracy": {"nme": 60}}
+    assert not summary_notes(results) and "head_radius=3" in summary_notes(with_nme)[0]
 
 
 def test_damaged_cifar(official_cifar):

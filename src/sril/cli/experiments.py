@@ -49,7 +49,7 @@ def run(
     overrides = with_options(changes, class_level=class_level, tensorboard=tensorboard or None)
     from sril import progress
     from sril.experiments import runner
-    from sril.experiments.report import summary_table, task_table
+    from sril.experiments.report import summary_notes, summary_table, task_table
 
     results = runner.run(
         recipe,
@@ -67,6 +67,7 @@ def run(
         print_table(task_table(results))
         print()
     print_table(summary_table(results))
+    say(summary_notes(results))
 
 
 def tune(

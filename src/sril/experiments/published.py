@@ -13,6 +13,11 @@ from sril.methods.base import MethodSettings
 from sril.overrides import parse_overrides
 
 _TRAINING_IMAGES = {"cifar100": 50_000, "imagenet1000": 1_281_167}
+_TASK_KEYS = {"data", "first_classes", "increment", "online"}
+_OF_TWO_HEADS = (
+    "the paper's NME figure may come from a separate run "
+    "with head_radius=3 and learn_head_scale=false"
+)
 
 
 class _Entry(NamedTuple):
@@ -40,6 +45,12 @@ def _resolved(entry: _Entry) -> dict[str, Any]:
     return protocol.model_dump() | settings.model_dump()
 
 
+def caveat(published: dict[str, Any], classifier: str) -> str:
+    """What is not known about how a figure was got. PODNet and AFC do say, and SRIL does not."""
+    is_in_doubt = (published["method"], classifier) == ("sril", "nme")
+    return _OF_TWO_HEADS if is_in_doubt and classifier in published["average_accuracy"] else ""
+
+
 def published_for(
     recipe: Recipe,
     method: str,
@@ -56,7 +67,7 @@ def published_for(
 
     def on_these_tasks(name: str) -> list[_Entry]:
         entries = (entry for entry in _figures() if entry.method == name)
-        return [e for e in entries if not {"data", "first_classes", "increment"} & {*departures(e)}]
+        return [entry for entry in entries if _TASK_KEYS.isdisjoint(departures(entry))]
 
     if recipe.published:
         published = recipe.published

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sril.experiments.published import caveat
 from sril.pages import write_page
 from sril.plots import as_svg, new_figure, styled, whole_ticks
 
@@ -40,6 +41,13 @@ def summary_table(results: dict[str, Any]) -> list[list[str]]:
     return rows
 
 
+def summary_notes(results: dict[str, Any]) -> list[str]:
+    """To go under `summary_table`."""
+    shown = _published_averages(results).keys() & results["average_accuracy"].keys()
+    notes = (caveat(results["published"], name) for name in sorted(shown))
+    return [f"Note: {note}." for note in notes if note]
+
+
 def task_table(results: dict[str, Any]) -> list[list[str]]:
     """For a method that works by task: a heading row, a row a task, and the shared weights."""
     matrix, parameters = results["accuracy_matrix"]["cnn"], results["parameters"]
@@ -58,6 +66,7 @@ def write_report(path: Path, results: dict[str, Any]) -> None:
         "run.html",
         results=results,
         summary=summary_table(results),
+        notes=summary_notes(results),
         tasks=task_table(results) if results.get("parameters") else None,
         curve=_curve(results),
         anytime=_anytime(results) if results["protocol"]["online"] else None,

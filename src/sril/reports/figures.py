@@ -65,8 +65,9 @@ def anytime_curves(section: Section) -> Any:
 def _curves(section: Section, key: str, label: str, steps_of: Callable[[Run], Any]) -> Any:
     axes = new_figure(4).subplots()
     for variant in section.variants:
-        curves, look = np.array(variant.each(key)), _look(section, variant)
-        steps = steps_of(variant.first)
+        # Online runs of very few steps measure after each, so their lengths may differ by seed.
+        curves = np.array([*zip(*variant.each(key), strict=False)]).T
+        steps, look = steps_of(variant.first)[: curves.shape[1]], _look(section, variant)
         axes.plot(steps, curves.mean(0), markevery=max(len(steps) // 10, 1), **look)
         axes.fill_between(
             steps, curves.min(0), curves.max(0), color=look["color"], alpha=0.12, linewidth=0

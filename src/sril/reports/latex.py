@@ -28,6 +28,12 @@ _WORDS = {
 
 
 def as_latex(sections: list[Section]) -> str:
+    """Online runs get a table of their own, since one with every column would be too wide."""
+    kinds = ([s for s in sections if s.first["protocol"]["online"] == on] for on in (False, True))
+    return "\n\\medskip\n".join(_tabular(alike) for alike in kinds if alike)
+
+
+def _tabular(sections: list[Section]) -> str:
     """Empty columns are left out, a long name gets a row of its own, and notes stand below."""
     rows = [[_compact(cells(record)) for record in records(section)] for section in sections]
     every_row = [row for section_rows in rows for row in section_rows]

@@ -7,6 +7,7 @@ from itertools import compress
 from typing import Any
 
 from sril.errors import as_cell, listing
+from sril.experiments.published import caveat
 from sril.experiments.report import METRICS, ONLINE_METRICS
 from sril.reports.runs import Section, Spread, Variant
 
@@ -47,11 +48,12 @@ def _published(variant: Variant, classifier: str) -> dict[str, Any]:
     if mean is None or variant.first["task_identity"]:
         return {"published": None, "published_deviation": None, "source": "", "note": ""}
     named = listing(published["departures"], _NAMED_DEPARTURES)
+    departure = "" if published["comparable"] else f"not comparable: {named}".rstrip(": ")
     return {
         "published": mean,
         "published_deviation": published["deviation"].get(classifier),
         "source": published["source"],
-        "note": "" if published["comparable"] else f"not comparable: {named}".rstrip(": "),
+        "note": departure or caveat(published, classifier),
     }
 
 

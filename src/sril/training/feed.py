@@ -116,10 +116,8 @@ class Feed:
                 old_rows, memory = self._from_memory(list(islice(turns, len(steps))))
                 every_step = old_rows[:1].expand(per_epoch, -1)
                 old_noise = self._noise_for(every_step, generator(self._seed, epoch, "memory"))
-                rows, noise = (
-                    torch.cat([rows, old_rows], 1),
-                    torch.cat([noise, old_noise[wanted]], 1),
-                )
+                rows = torch.cat([rows, old_rows], 1)
+                noise = torch.cat([noise, old_noise[wanted]], 1)
             pixels = self._pixels(rows, noise)
             order, noise = order.to(self._device), noise.to(self._device)
             for position, step in enumerate(steps):
