@@ -92,7 +92,7 @@ def test_a_teacher_shares_the_base_and_its_early_blocks(vit):
 
 @pytest.mark.parametrize("method", [*(m for m in TRAINED if m not in ON_A_VIT), "sril+cscct"])
 def test_any_trained_method_takes_a_delta(vit, method):
-    always = {"adapt_below": 100} if method == "sril" else {}
+    always = {"adapt_below": 100} if method in ("sril", "alice") else {}
     learner = quick_learner(method, vit, image_size=32, lora_rank=2, lora_blocks=3, **always)
     base = {n: t.clone() for n, t in tensors(learner).items() if n.endswith("qkv.weight")}
     learner.learn(*labelled({"a": 4, "b": 4}))

@@ -26,6 +26,7 @@ ADDED_SETTINGS: dict[str, Json] = {
         "lora_lr": 1e-3,
         "training_size": None,
     },
+    "lambda_gmc": {"classifier": "cnn", "adapt_below": 100.0},
     "memory_total": {"first_muon": 0.0},
     "lambda_gfd": {"map_floor": 0.0, "replay_ratio": 0.5, "adapt_below": 100.0},
 }

@@ -73,7 +73,7 @@ def judge(
         added_classes=added,
         old_classes=len(classes) - len(added),
         measured_by=measured_by if new or old else None,
-        measured_photos=int((after != UNMEASURED).sum()),
+        measured_photos=int((after[np.isin(labels, list(classes))] != UNMEASURED).sum()),
         new_accuracy=_mean(new),
         new_interval=interval(new, len(added)),
         old_accuracy=_mean(paired or old),

@@ -209,7 +209,7 @@ class Model(nn.Module):
             calibrated=self._calibration(index).photos > 0,
             could_adapt=not self.method.trains_weights,
             task=facts.get("task"),
-            other_tasks=max(len(known_tasks) - 1, 0),
+            other_tasks=0 if self.method.keeps_tasks_apart else max(len(known_tasks) - 1, 0),
         )
 
     def _classes_left_after(self, moves: Mapping[bytes, str]) -> tuple[str, ...]:
@@ -259,7 +259,9 @@ class Model(nn.Module):
         kept = np.bincount(taught_labels[stays], minlength=len(record.classes)) > 0
         new_label_of = np.where(kept, kept.cumsum() - 1, -1)
         classes = tuple(compress(record.classes, kept))
-        tasks = [t for i, t in enumerate(record.known_tasks) if kept[self.labels_in(i)].any()]
+        left = [i for i in range(len(record.known_tasks)) if kept[self.labels_in(i)].any()]
+        tasks = [record.known_tasks[i] for i in left]
+        shrunk = [new for new, old in enumerate(left) if not stays[self._photos_in(old)].all()]
         validation = self.method.forget(new_label_of, photos, self.task(trainer, len(classes)))
 
         self.taught.keep(stays, new_label_of)
@@ -270,7 +272,13 @@ class Model(nn.Module):
         self.record = record.model_copy(update={"history": history})
         changes = {"classes": classes, "known_tasks": tuple(tasks)}
         self.note("forget", changes, photos=gone, removed_classes=removed)
-        self._take_validation(validation, None)
+        if self.method.keeps_tasks_apart:
+            renumbered = torch.from_numpy(np.append(new_label_of, UNMEASURED))
+            self.taught.predicted = renumbered[self.taught.predicted]
+            for index in shrunk:
+                self._take_validation(self.method.validate_task(index), index)
+        else:
+            self._take_validation(validation, None)
         return gone, removed
 
     def set_threshold(
@@ -333,10 +341,11 @@ class Model(nn.Module):
 
     def _take_validation(self, validation: Validation | None, task: int | None) -> np.ndarray:
         """Keep its predictions and calibrate on it. Returns each measured photo's group."""
-        predicted = torch.full_like(self.taught.labels, UNMEASURED)
+        rows, apart = self._photos_in(task), self.method.keeps_tasks_apart
+        predicted = self.taught.predicted.clone()
+        predicted[rows if apart else slice(None)] = UNMEASURED
         groups = np.zeros(len(predicted), np.int64)
         if validation is not None:
-            rows = self._photos_in(task)
             row_of = dict(zip(split_keys(self.taught.keys[rows].numpy()), rows, strict=True))
             measured = [int(row_of[key]) for key in split_keys(validation.keys.numpy())]
             predicted[measured], groups[measured] = validation.predicted, validation.groups.numpy()
@@ -353,10 +362,13 @@ class Model(nn.Module):
                 )
                 calibration = calibration.model_copy(update={"accept_from": least})
             changes["calibration"] = calibration
-        # A task's held-out photos are not kept, so its calibration stands until there are more.
-        elif task is not None and (calibration := calibrate(validation, 1.0)).photos:
-            tasks = list(self.record.known_tasks)
-            tasks[task] = tasks[task].model_copy(update={"calibration": calibration})
-            changes["known_tasks"] = tuple(tasks)
+        elif task is not None:
+            classifier = next(iter(self.method.for_task(task)[1].values()))
+            calibration = calibrate(validation, classifier.rough_temperature, classifier.most_doubt)
+            # Where held-out photos are not kept, a calibration stands until there are more.
+            if calibration.photos or apart:
+                tasks = list(self.record.known_tasks)
+                tasks[task] = tasks[task].model_copy(update={"calibration": calibration})
+                changes["known_tasks"] = tuple(tasks)
         self.record = self.record.model_copy(update=changes)
         return groups

@@ -80,6 +80,8 @@ class Method(nn.Module):
     """Whether each task has a descriptor and classes of its own."""
     needs_vit: ClassVar[bool] = False
     """Whether its backbone must be a plain ViT."""
+    keeps_tasks_apart: ClassVar[bool] = False
+    """Whether each task is measured afresh at any time, and is unchanged when another learns."""
     offers: ClassVar[Offer] = Offer(0)
     """Which of its parts plug-ins may add to or wrap."""
 
@@ -143,6 +145,10 @@ class Method(nn.Module):
 
     def labels_of(self, index: int) -> Tensor:
         """One task's classes, for a method that needs identity."""
+        raise NotImplementedError
+
+    def validate_task(self, index: int) -> Validation | None:
+        """What `learn` would return now for one task, for a method that keeps tasks apart."""
         raise NotImplementedError
 
     @property

@@ -1,5 +1,6 @@
 """What a method's name stands for: a class, its settings and its plug-ins."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,7 +28,7 @@ class MethodKind:
     """The method that takes its place where `task_identity = false` is asked for."""
     when_online: str | None = None
     """The method that takes its place in an online run."""
-    with_lora: type[Method] | None = None
+    with_lora: Callable[[Any, Backbone], Method] | None = None
     """What takes the host's place on a LoRA delta. On photos, a delta is then the default."""
 
     @classmethod

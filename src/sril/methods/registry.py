@@ -10,6 +10,7 @@ from sril.errors import SrilError, listing, unknown
 from sril.methods import outside
 from sril.methods.base import Method
 from sril.methods.by_task.alice import Alice
+from sril.methods.by_task.alice_lora import alice_on_a_delta
 from sril.methods.by_task.bounds import FrozenAfterFirst, TaskFinetune, TaskJoint
 from sril.methods.by_task.ewc import Ewc
 from sril.methods.by_task.lwf import Lwf
@@ -86,7 +87,7 @@ METHODS: dict[str, MethodKind] = {
     "l2p": MethodKind.of(L2p),
     "dualprompt": MethodKind.of(DualPrompt),
     "coda-prompt": MethodKind.of(CodaPrompt),
-    "alice": MethodKind.of(Alice),
+    "alice": MethodKind.of(Alice, with_lora=alice_on_a_delta),
     "frozen": MethodKind.of(FrozenAfterFirst),
     "lwf": MethodKind.of(Lwf, without_identity="class-lwf"),
     "ewc": MethodKind.of(Ewc, without_identity="class-ewc"),

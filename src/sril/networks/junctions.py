@@ -4,13 +4,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sril.networks.backbone import Backbone, Features, as_grid
+from sril.networks.backbone import Backbone, Features, as_grid, unit
 from sril.networks.heads import LinearHead, Network
 
 PROJECTION_WIDTH = 85
 _CONTEXT_WIDTH = 64
 _GATE_RANK = 8
 _QUADRANTS = 4
+_SHORTCUT_LENGTH = 16
 
 
 def inhibit(excitation: Tensor) -> Tensor:
@@ -93,7 +94,9 @@ class JunctionNetwork(Network):
 
     def features(self, images: Tensor) -> Features:
         """The joint junction's `z`. The one map is each channel's activity, after inhibition."""
-        embedding, maps = self.backbone(images)
+        return self.join(*self.backbone(images))
+
+    def join(self, embedding: Tensor, maps: list[Tensor]) -> Features:
         patches = self.backbone.by_position(maps[-1])[:, self.backbone.class_tokens :].float()
         # A transformer's last map is not normalised, and would drown the embedding.
         patches = patches * (patches.square().mean((1, 2), keepdim=True) + 1e-6).rsqrt()
@@ -108,6 +111,22 @@ class JunctionNetwork(Network):
             mixed = self.contextual(torch.cat([embedding.float(), deviations], 1))
             streams.append(self.own["contextual"](mixed))
         return Features(self.own["norm"](torch.cat(streams, 1).float()), [gains])
+
+
+class ShortcutNetwork(JunctionNetwork):
+    """Its head reads `z` and then the backbone's own embedding, at a fixed length.
+
+    So the head can start from the class means of a pretrained network. Through new junctions
+    alone, a short run of training spends its steps on them, and disturbs the backbone meanwhile.
+    """
+
+    def __init__(self, backbone: Backbone, inhibition: bool, contextual: bool) -> None:
+        super().__init__(backbone, inhibition, contextual)
+        self.head = LinearHead(self.head.get_parameter("weight").shape[1] + backbone.width)
+
+    def join(self, embedding: Tensor, maps: list[Tensor]) -> Features:
+        z, gains = super().join(embedding, maps)
+        return Features(torch.cat([z, _SHORTCUT_LENGTH * unit(embedding.float())], 1), gains)
 
 
 def _quadrant_means(grid: Tensor) -> Tensor:

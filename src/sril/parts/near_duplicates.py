@@ -61,6 +61,14 @@ def group_numbers(embeddings: Tensor, typical: float, group_size: int) -> np.nda
     return numbers
 
 
+def groups_within_classes(embeddings: Tensor, labels: np.ndarray) -> np.ndarray:
+    """The number of each row's group within its class."""
+    groups, typical = np.zeros(len(labels), np.int64), typical_distance(embeddings)
+    for rows in rows_by_class(labels).values():
+        groups[rows] = group_numbers(embeddings[rows], typical, FOLDS)
+    return groups
+
+
 def assign_folds(
     groups: np.ndarray, labels: np.ndarray, keys: np.ndarray, every_photo: bool = False
 ) -> np.ndarray:

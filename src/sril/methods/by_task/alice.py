@@ -3,10 +3,10 @@
 docs/tasks.md separates what the method's description fixes from what this project chose.
 """
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from sril.methods.by_task.base import TaskMethod, TaskSettings
@@ -15,21 +15,46 @@ from sril.networks.backbone import Backbone
 from sril.parts.base import Search
 from sril.parts.by_task.axes import Axes, Matrices, as_block, unfolded
 from sril.parts.by_task.consolidation import Importance
+from sril.parts.closed_form.adapting import AdaptingSettings
 from sril.training.objective import Signals
 from sril.training.task import Task
 
 
-class AliceSettings(TaskSettings):
+class AliceSettings(TaskSettings, AdaptingSettings):
     lambda_gmc: float = Field(3.0, ge=0)
     beta: Annotated[float, Search(origin=1)] = Field(0.9, ge=0, lt=1)
     rotate: bool = True
     literal: bool = False
+    classifier: Literal["cnn", "discriminant"] = "cnn"
+    """What predicts: the head that trains, or with a delta, the default method's."""
 
     tuned = ("lambda_gmc", "beta")
+    lora_defaults: ClassVar[dict[str, Any]] = {
+        "classifier": "discriminant",
+        "training_size": 112,
+        "least_steps": 96,
+        "holdout": 5,
+    }
     # On photos nothing can measure what earlier tasks lose, so the default holds them firmly.
     benchmark_defaults: ClassVar[dict[str, Any]] = {
         "lambda_gmc": 0.1,
+        "classifier": "cnn",
     }
+
+    @model_validator(mode="after")
+    def _discriminant_has_a_delta(self) -> Self:
+        if self.classifier == "discriminant" and not self.lora_rank:
+            raise ValueError("alice's discriminant needs a LoRA delta; set lora_rank too")
+        return self
+
+    @classmethod
+    def kept_from_recipes(cls) -> set[str]:
+        """A recipe's `classifier` is meant for the methods that store images."""
+        return super().kept_from_recipes() | {"classifier"}
+
+    def unused(self) -> dict[str, str]:
+        idle = {"adapt_below": "classifier = 'cnn'"} if self.classifier == "cnn" else {}
+        return idle | super().unused()
 
 
 class Gauge(nn.Module):

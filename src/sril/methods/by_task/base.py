@@ -90,10 +90,7 @@ class TaskMethod(Method):
 
     def __init__(self, settings: TaskSettings, backbone: Backbone) -> None:
         super().__init__(settings, backbone)
-        if settings.task_layers:
-            self.network = JunctionNetwork(backbone, settings.inhibition, settings.contextual)
-        else:
-            self.network = Network(backbone, LinearHead(backbone.width))
+        self.network = self.new_network(backbone)
         self.layers = TaskLayers(self.network)
         self.width = self.network.head.get_parameter("weight").shape[1]
         channels = backbone.map_width if settings.task_layers else 0
@@ -101,6 +98,11 @@ class TaskMethod(Method):
         self.register_buffer("class_means", torch.zeros(0, self.width))
         self.register_buffer("class_counts", torch.zeros(0))
         self.register_buffer("channel_gains", torch.zeros(0, channels))
+
+    def new_network(self, backbone: Backbone) -> Network:
+        if self.settings.task_layers:
+            return JunctionNetwork(backbone, self.settings.inhibition, self.settings.contextual)
+        return Network(backbone, LinearHead(backbone.width))
 
     def train_task(self, task: Task, index: int) -> None:
         """Run the stages. The network holds task `index`'s layers, and the head its classes."""
@@ -158,7 +160,7 @@ class TaskMethod(Method):
     def learn(self, task: Task) -> Validation | None:
         assert task.identity
         index = task.identity.index
-        self._open(task, task.identity)
+        self.open_task(task, task.identity)
         held = hold_out(task, self.network.backbone, np.full(task.classes, self.settings.holdout))
         arrived = torch.from_numpy(task.images.labels).bincount(minlength=task.classes)
         if self.may_retrain(index, arrived):
@@ -212,7 +214,7 @@ class TaskMethod(Method):
         }
 
     @torch.no_grad()
-    def _open(self, task: Task, identity: Identity) -> None:
+    def open_task(self, task: Task, identity: Identity) -> None:
         """Add the task's new classes. A new task starts from the one that shares most names."""
         known, tasks = task.known_classes, self.known_tasks
         added = task.classes - known

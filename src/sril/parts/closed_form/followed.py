@@ -48,6 +48,10 @@ class FollowedEmbeddings(Part):
         row_of = {key: row for row, key in enumerate(split_keys(self.keys.numpy()))}
         return torch.tensor([row_of[key] for key in split_keys(images.keys)], dtype=torch.int64)
 
+    def directions(self, rows: Tensor | slice) -> Tensor:
+        """The backbone's own embeddings, of length 1, with which the pooled layers end."""
+        return self.embeddings[rows, -self._final_width :].float()
+
     def samples(self, classes: int, without: ImageSet | None = None) -> Samples:
         kept = np.ones(len(self.labels), bool)
         if without is not None:
