@@ -25,6 +25,7 @@ from sril.methods.plugin import Offer, Plugin, PluginSettings
 from sril.methods.rehearsal.base import Rehearsal
 from sril.methods.rehearsal.imprinting import ImprintingSettings
 from sril.networks.heads import Network, Output
+from sril.parts.closed_form.adapting import AdaptingSettings
 from sril.parts.imprinting import balance, imprint, k_means_centres
 from sril.parts.increment import Addition, Increment, OldClassesFrozen, Seen, adaptive_factor
 from sril.parts.losses import Distance, channel_distances
@@ -49,15 +50,13 @@ class CwiSettings(PluginSettings):
         return delta if self.max_delta is None else min(delta, self.max_delta)
 
 
-class SrilSettings(ImprintingSettings, CwiSettings):
+class SrilSettings(ImprintingSettings, CwiSettings, AdaptingSettings):
     distillation: Literal["gfd", "sfd", "none"] = "gfd"
     distance: Distance = "norm"
     map_floor: float = Field(0.0, ge=0)
     lambda_gfd: float = Field(2.0, ge=0)
     replay_ratio: float = Field(0.5, gt=0)
     """With a delta, the exemplars that are replayed for each new image."""
-    adapt_below: float = Field(99.0, ge=0, le=100)
-    """With a delta, the accuracy that makes training needless. At 100, every update trains."""
 
     tuned = ("lambda_gfd",)
     pretrained_defaults: ClassVar[dict[str, Any]] = {"map_floor": 1.0, "lambda_gfd": 0.5}
@@ -66,10 +65,9 @@ class SrilSettings(ImprintingSettings, CwiSettings):
         "finetune_epochs": 0,
         "training_size": 112,
     }
-    benchmark_defaults: ClassVar[dict[str, Any]] = {"adapt_below": 100.0}
 
     def unused(self) -> dict[str, str]:
-        idle = () if self.lora_rank else ("replay_ratio", "adapt_below")
+        idle = () if self.lora_rank else ("replay_ratio",)
         return super().unused() | dict.fromkeys(idle, "lora_rank = 0")
 
     def planned_steps(self, new_images: int, old_images: int, old_classes: int) -> int:

@@ -17,19 +17,17 @@ from sril.methods.rehearsal.sril import Sril, SrilSettings
 from sril.networks.backbone import Backbone
 from sril.networks.classifiers import NearestMean
 from sril.networks.encoders import PooledLayers
-from sril.parts.closed_form.discriminant import fit_adapted_discriminant, fit_discriminant
+from sril.parts.closed_form.adapting import reason_not_to_adapt
+from sril.parts.closed_form.discriminant import fit_adapted_discriminant
 from sril.parts.closed_form.followed import FollowedEmbeddings
 from sril.parts.closed_form.samples import Remembered, Samples
 from sril.parts.imprinting import balance, k_means_centres, mean_direction
 from sril.parts.memory import herded, trimmed
-from sril.parts.near_duplicates import ALWAYS_FITTED, assign_folds, group_numbers, typical_distance
 from sril.parts.validation import Validation
 from sril.training.stage import Stage
 from sril.training.task import Task
 
-_FEWEST_PHOTOS_TO_ADAPT = 32
 _ANCHORS_A_CLASS = 3
-_GROUP_SIZE = 5
 _RIVALS = 3
 
 
@@ -42,7 +40,9 @@ class SrilLora(Sril):
         chosen, arrived = self.settings, task.images
         # 1. The new photos join the embeddings, and a few of each class are held out.
         self.followed.add(arrived, self._embed(task, arrived))
-        reason_not_to = self._reason_not_to_adapt(task)
+        reason_not_to = reason_not_to_adapt(
+            self.followed, arrived, task.classes, chosen.adapt_below
+        )
         quota = chosen.quota(task.classes)
         self.held_out.take_from(task, self._directions(arrived), chosen.holdout, quota)
         teacher = self.teacher()
@@ -84,31 +84,6 @@ class SrilLora(Sril):
         candidates = stored[taught] + task.images
         kept = stored[~taught] + herded(candidates, self._directions(candidates), quota)
         return trimmed(kept, quota - self._held_out_counts(task))
-
-    def _reason_not_to_adapt(self, task: Task) -> str | None:
-        """Without classes to tell apart and mistakes to mend, training can only harm."""
-        if (enough := self.settings.adapt_below) == 100:
-            return None
-        if len(task.taught_classes) < 2 or len(task.images) < _FEWEST_PHOTOS_TO_ADAPT:
-            return f"adapting takes two classes and {_FEWEST_PHOTOS_TO_ADAPT} photos"
-        accuracy = self._cross_validated(task)
-        if accuracy is None:
-            return "no class has two distinct photos"
-        return f"it already gets {accuracy:.1f}% of these right" if accuracy >= enough else None
-
-    def _cross_validated(self, task: Task) -> float | None:
-        """The discriminant's accuracy on the task's photos, in per cent, from two folds."""
-        images, directions = task.images, self._directions(task.images)
-        groups, typical = np.zeros(len(images), np.int64), typical_distance(directions)
-        for rows in rows_by_class(images.labels).values():
-            groups[rows] = group_numbers(directions[rows], typical, _GROUP_SIZE)
-        measured = assign_folds(groups, images.labels, images.keys) != ALWAYS_FITTED
-        right = []
-        for held in (images[measured & (groups % 2 == fold)] for fold in range(2)):
-            if len(held):
-                others = fit_discriminant(self.followed.samples(task.classes, without=held))
-                right.append(others.labels(self._embeddings(held)).numpy() == held.labels)
-        return 100 * float(np.concatenate(right).mean()) if right else None
 
     def _with_replay(self, task: Task, stage: Stage) -> Stage:
         """`stage` over the new photos and fresh draws from the memory, `replay_ratio` to each.
@@ -176,9 +151,7 @@ class SrilLora(Sril):
         return self.followed.embeddings[self.followed.rows_of(images)].float()
 
     def _directions(self, images: ImageSet) -> Tensor:
-        """The backbone's own embeddings, of length 1, with which the pooled layers end."""
-        width = self.network.backbone.width
-        return self.followed.embeddings[self.followed.rows_of(images), -width:].float()
+        return self.followed.directions(self.followed.rows_of(images))
 
     def _held_out_counts(self, task: Task) -> np.ndarray:
         return np.bincount(self.held_out.images.labels, minlength=task.classes)
