@@ -43,7 +43,9 @@ def hold_out(task: Task, backbone: Backbone | Tensor, wanted: np.ndarray) -> Ima
         typical = typical_distance(embeddings)
         for label, rows in rows_by_class(task.images.labels).items():
             room = min(wanted[label], int(_LARGEST_SHARE * len(rows)))
-            for group in similar_groups(embeddings[rows], typical, _GROUP_SIZE):
+            # Of groups larger than the room, only the outliers' would fit, and those are hard.
+            size = _GROUP_SIZE if room >= _GROUP_SIZE else 2
+            for group in similar_groups(embeddings[rows], typical, size):
                 if len(group) <= room:
                     taken[rows[group]] = True
                     room -= len(group)
