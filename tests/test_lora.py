@@ -189,6 +189,19 @@ def test_replay_is_bounded_by_the_new_photos(vit):
     assert learner.info()["history"][-1]["stages"][0]["steps"] == (8 + 4) / 4
 
 
+@pytest.mark.parametrize(("new_photos", "exemplars"), [(1, 2 * 3), (2, 2 * 5), (8, 2 * 17)])
+def test_the_exemplars_embedded_again_follow_the_new_photos(
+    vit, new_photos, exemplars, monkeypatch
+):
+    learner, anchors = learner_on(vit, **TRAINS), []
+    learner.learn(*labelled({"a": 24, "b": 24}))
+    monkeypatch.setattr(FollowedEmbeddings, "follow", lambda _, images, __: anchors.append(images))
+    learner.learn(*labelled({"c": new_photos}))
+    held = learner._model.method.held_out.images.keys
+    assert (anchors[0].labels < 2).sum() == pytest.approx(exemplars, abs=2)
+    assert not (anchors[0].keys[:, None] == held).all(2).any()
+
+
 def test_easy_and_small_updates_leave_sril_the_same_as_the_default(vit):
     learner, default = learner_on(vit, memory=5), learner_on(vit, "discriminant")
     for draw, counts in enumerate([{"a": 30, "b": 30}, {"c": 40}, {"a": 1}, {"d": 1}]):

@@ -27,7 +27,8 @@ from sril.parts.validation import Validation
 from sril.training.stage import Stage
 from sril.training.task import Task
 
-_ANCHORS_A_CLASS = 3
+_FEWEST_ANCHORS_A_CLASS = 3
+_ANCHORS_A_NEW_PHOTO = 5
 _RIVALS = 3
 
 
@@ -58,6 +59,9 @@ class SrilLora(Sril):
             # 3. Some photos are embedded again, and the other embeddings follow their drift.
             anchors = self._anchors(task)
             self.followed.follow(anchors, self._embed(task, anchors))
+            # Held-out photos are no anchors: their classes would move towards them.
+            if len(held := self.held_out.images):
+                self.followed.replace(held, self._embed(task, held))
             self._imprint(np.arange(task.classes))
         self.update_memory(task)
         if task.known_classes and chosen.finetune_epochs:
@@ -105,15 +109,17 @@ class SrilLora(Sril):
         return replace(stage, images=images, schedule=replace(stage.schedule, epochs=1))
 
     def _anchors(self, task: Task) -> ImageSet:
-        """The task's photos, the held-out ones, and a few exemplars of each class.
+        """The task's photos, and about as many exemplars as take the time that training took.
 
         Exemplars take turns, so that the errors of following do not add up from task to task.
         """
-        stored, turn = self.memory.images, np.arange(_ANCHORS_A_CLASS)
-        chosen = np.zeros(len(stored), bool)
-        for rows in rows_by_class(stored.labels).values():
-            chosen[rows.take(task.number * _ANCHORS_A_CLASS + turn, mode="wrap")] = True
-        return task.images + self.held_out.images + stored[chosen]
+        stored = self.memory.images
+        by_class, chosen = rows_by_class(stored.labels).values(), np.zeros(len(stored), bool)
+        for rows in by_class:
+            share = _ANCHORS_A_NEW_PHOTO * len(task.images) // len(by_class)
+            turn = min(max(share, _FEWEST_ANCHORS_A_CLASS), len(rows))
+            chosen[rows.take(task.number * turn + np.arange(turn), mode="wrap")] = True
+        return task.images + stored[chosen]
 
     @torch.no_grad()
     def _imprint(self, classes: np.ndarray) -> None:

@@ -58,6 +58,9 @@ class FollowedEmbeddings(Part):
             kept[self.rows_of(without).numpy()] = False
         return Samples.of(self.embeddings, self.labels, classes, self._final_width).where(kept)
 
+    def replace(self, images: ImageSet, now: Tensor) -> None:
+        self.embeddings = self.embeddings.index_copy(0, self.rows_of(images), now.half())
+
     def follow(self, anchors: ImageSet, now: Tensor) -> None:
         """Move to a changed network, under which the photos `anchors` have the embeddings `now`.
 
