@@ -136,3 +136,14 @@ def test_one_traced_step_serves_later_tasks_and_matches_eager(method, monkeypatc
     torch.testing.assert_close(*states, atol=1e-3, rtol=1e-3)
     programs = fast._programs_by_structure.values()
     assert all(programs) and len(programs) == (1 if method == "derpp" else 2)
+
+
+def test_the_head_predicts_once_the_memory_lacks_a_class(capsys):
+    learner = quick_learner("er", classifier="discriminant", memory=4, holdout=0)
+    learner.learn(*labelled({"a": 4, "b": 4}))
+    method = learner._model.method
+    assert next(iter(method.classifiers())) == "discriminant"
+    method.memory.store(method.memory.images[method.memory.labels.numpy() == 0])
+    learner.learn(*labelled({"c": 4}))
+    assert [*learner._model.method.classifiers()] == ["cnn"]
+    assert "the memory lacks a class" in capsys.readouterr().err

@@ -201,10 +201,10 @@ def _require_one_pass(method: str, settings: MethodSettings) -> None:
             f"{method} needs a task's images all at once, so it cannot run with online = true; "
             f"these can: {listing(able)}"
         )
-    for key, needed in (("epochs", 1), ("first_epochs", 1), ("holdout", 0)):
+    for key, needed in (("epochs", 1), ("first_epochs", 1), ("holdout", 0), ("classifier", "cnn")):
         if (value := getattr(settings, key)) not in (None, needed):
             raise SrilError(
-                f"online = true trains on each image once, so leave {key} = {value} out"
+                f"online = true trains the head on each image once, so leave {key} = {value} out"
             )
 
 

@@ -1,10 +1,11 @@
 """Methods whose every step takes a batch of the task, and batches from a reservoir beside it."""
 
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from pydantic import Field
 
+from sril import progress
 from sril.methods.base import MethodSettings
 from sril.methods.plugin import Offer
 from sril.methods.rehearsal.base import LinearSettings, Rehearsal
@@ -21,7 +22,6 @@ class ReplayingSettings(LinearSettings):
 
     replay_batch_size: int | None = Field(None, ge=2, le=2**16)
     """Of each batch from memory. None is `batch_size`."""
-    classifier: Literal["cnn"] = "cnn"
     epochs: int = Field(50, ge=1)
     batch_size: int = Field(32, ge=2, le=2**16)
     lr: float = Field(0.03, gt=0)
@@ -32,6 +32,7 @@ class ReplayingSettings(LinearSettings):
 
     # Without momentum, the few steps of a small catalogue leave the old classes unlearned.
     benchmark_defaults: ClassVar[dict[str, Any]] = {"momentum": 0.0}
+    online_defaults: ClassVar[dict[str, Any]] = {"classifier": "cnn"}
     learns_online = True
 
     def planned_steps(self, new_images: int, old_images: int, old_classes: int) -> int:
@@ -75,4 +76,13 @@ class Replaying(Rehearsal):
         """The steps have done it."""
 
     def fit_to_exemplars(self, task: Task) -> None:
-        """Nothing is fitted, since a reservoir may hold no image of a class."""
+        """Only on request, and only if it can be: a reservoir may hold no image of a class."""
+        if self.settings.classifier == "cnn":
+            return
+        if len(self.memory.labels.unique()) == task.classes:
+            super().fit_to_exemplars(task)
+        else:
+            progress.warn(
+                "the memory lacks a class, so the head predicts in place of "
+                f"{self.settings.classifier}; the method replay keeps every class"
+            )
