@@ -1,6 +1,6 @@
 """`sril` beside the methods for pretrained ViTs: accuracy, CPU time and bytes kept, as a table.
 
-    python benchmarks/pretrained_rivals.py DATA [--classes 24 --photos 16 --test-photos 25 ...]
+    python benchmarks/pretrained_rivals.py DATA [--classes 24 --photos 12 --test-photos 20 ...]
 
 DATA holds train/ and test/ class folders. Every method gets DINOv2-S in float32, the same photos
 in the same tasks, and the same epochs. Without the options that cut it down, all of DATA is used.
@@ -64,6 +64,7 @@ def main() -> None:
     parser.add_argument("--test-photos", type=int, help="test photos a class")
     parser.add_argument("--tasks", type=int, default=9)
     parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--image-size", type=int, default=224)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
@@ -80,6 +81,7 @@ def main() -> None:
         "seed": seed,
         "image_size": options.image_size,
         "epochs": options.epochs,
+        "batch_size": options.batch_size,
         "planned_tasks": options.tasks,
         "holdout": 0,
         "adapt_below": 100,

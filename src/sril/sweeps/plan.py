@@ -156,8 +156,10 @@ def _probe(each: Experiment, execution: Execution) -> tuple[int, float]:
     """The images' side, and the seconds that a plain step takes on made-up images."""
     method = Model.new(each.method, each.settings, each.seed)
     side, backbone = method.record.backbone.image_size, method.method.trained_backbone()
-    if backbone is None:
+    if not method.method.trains_weights:
         return side, 0.0
+    if backbone is None:  # It trains prompts or adapters, which costs about as much.
+        backbone = each.make_backbone(each.settings.backbone, each.settings.weights, side)
     trained = method.method.settings
     size = trained.batch_size
     network = Network(backbone, LinearHead(backbone.width))

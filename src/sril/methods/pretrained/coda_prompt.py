@@ -20,6 +20,7 @@ _LEAST_SQUARE = 1e-24
 
 
 class CodaPromptSettings(SizedSettings, AdamSettings):
+    lr: float = Field(5e-3, gt=0)
     decay: Decay = "quarter-cosine"
     components: int = Field(100, ge=1)
     """For each block. The planned tasks share them equally."""

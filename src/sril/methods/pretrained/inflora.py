@@ -19,6 +19,7 @@ from sril.training.task import Task
 
 
 class InfLoraSettings(SizedSettings, AdamSettings):
+    lr: float = Field(3e-3, gt=0)
     decay: Decay = "quarter-cosine"
     rank: int = Field(10, ge=1, le=32)
     protected_energy: float = Field(0.95, gt=0, lt=1)

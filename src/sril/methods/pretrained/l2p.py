@@ -14,14 +14,24 @@ from sril.training.stage import Decay
 
 
 class L2pSettings(AdamSettings):
-    lr: float = Field(0.001875, gt=0)
+    lr: float = Field(3e-3, gt=0)
+    backbone_lr_scale: float | None = Field(0.03, ge=0)
+    """The factor on the rate of the prompts and their keys."""
     decay: Decay = "constant"
     prompts: int = Field(10, ge=1, le=1000)
     chosen_prompts: int = Field(5, ge=1)
     prompt_length: int = Field(5, ge=1, le=100)
+    prompt_range: float = Field(0.03, gt=0)
+    """Prompts start uniform within this. The paper's 1 drowns DINOv2's small tokens."""
     lambda_keys: float = Field(0.1, ge=0)
 
-    benchmark_defaults: ClassVar[dict[str, Any]] = {"epochs": 5, "batch_size": 16, "lr": 0.001875}
+    benchmark_defaults: ClassVar[dict[str, Any]] = {
+        "epochs": 5,
+        "batch_size": 16,
+        "lr": 0.001875,
+        "backbone_lr_scale": 1.0,
+        "prompt_range": 1.0,
+    }
 
     @model_validator(mode="after")
     def _has_enough_prompts(self) -> Self:
@@ -34,7 +44,9 @@ class PromptPool(Steering):
     def __init__(self, settings: L2pSettings, width: int) -> None:
         super().__init__()
         self.chosen, self.lambda_keys = settings.chosen_prompts, settings.lambda_keys
-        self.prompts = nn.Parameter(uniform(settings.prompts, settings.prompt_length, width))
+        self.prompts = nn.Parameter(
+            settings.prompt_range * uniform(settings.prompts, settings.prompt_length, width)
+        )
         self.keys = nn.Parameter(uniform(settings.prompts, width))
 
     def choose(self, matches: Tensor) -> Tensor:

@@ -25,8 +25,8 @@ from sril.training.task import Task
 
 
 class SlcaSettings(PretrainedSettings):
-    lr: float = Field(0.01, gt=0)
-    backbone_lr_scale: float | None = Field(0.01, ge=0)
+    lr: float = Field(1e-3, gt=0)
+    backbone_lr_scale: float | None = Field(3e-3, ge=0)
     decay: Decay = "steps"
     lr_drops: tuple[Share, ...] = (0.9,)
     alignment_epochs: int = Field(5, ge=1)
