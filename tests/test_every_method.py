@@ -19,7 +19,14 @@ JOINED = {
 
 # Slow checks are left out where another method runs the same code in them.
 EXPORTED = ["sril", "sril-plus", "icarl", "der", "memo", "discriminant", "ranpac", "alice", *JOINED]
+EXPORTED += ["l2p"]
+LIKE_ANOTHER_ON_A_VIT = {"ranpac-adapter", "dualprompt", "coda-prompt"}
 LEFT_OUT = {
+    checks.takes_tiny_and_identical_classes: LIKE_ANOTHER_ON_A_VIT,
+    checks.keeps_its_memory_within_bounds: LIKE_ANOTHER_ON_A_VIT,
+    checks.keeps_padding_out_of_its_loss: LIKE_ANOTHER_ON_A_VIT | {"inflora"},
+    checks.depends_on_the_seed_and_not_on_label_types: LIKE_ANOTHER_ON_A_VIT,
+    checks.reads_in_bounded_batches_and_never_old_images: LIKE_ANOTHER_ON_A_VIT | {"l2p"},
     # These predict through the same modules as one of those exported.
     checks.exports: METHODS.keys() - EXPORTED,
     # These add to a known task as `alice` does, by training the head alone.
