@@ -35,6 +35,18 @@ def drawn_charts():
     """Ask for this to have a run's page drawn in full."""
 
 
+@pytest.fixture(scope="session")
+def vit(tmp_path_factory):
+    """The weights file of a random ViT of six blocks."""
+    import timm
+    from safetensors.torch import save_file
+
+    torch.manual_seed(0)
+    file = tmp_path_factory.mktemp("vit") / "test_vit.safetensors"
+    save_file(timm.create_model("test_vit").state_dict(), file)
+    return str(file)
+
+
 @pytest.fixture
 def pets(tmp_path):
     return write_photos(tmp_path / "pets", {"cat": 12, "dog": 12})

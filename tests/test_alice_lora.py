@@ -4,9 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import timm
-import torch
-from safetensors.torch import save_file
 from support import labelled, reopened, same_tensors, tensors
 
 import sril
@@ -16,14 +13,6 @@ from sril.networks.catalogue import DEFAULT_VIT
 
 TRAINS = {"lora_blocks": 2, "epochs": 1, "least_steps": 5, "adapt_below": 100, "lora_lr": 0.01}
 PROBES = labelled(dict.fromkeys("abcxyz", 2), draw=9)[0]
-
-
-@pytest.fixture(scope="module")
-def vit(tmp_path_factory):
-    torch.manual_seed(0)
-    file = tmp_path_factory.mktemp("vit") / "test_vit.safetensors"
-    save_file(timm.create_model("test_vit").state_dict(), file)
-    return str(file)
 
 
 def learner_on(vit, method="alice", **settings):
@@ -57,9 +46,11 @@ def test_when_the_discriminant_is_the_default(given, backbone, classifier):
     assert (settings.backbone, settings.classifier) == (backbone, classifier)
 
 
-def test_a_run_keeps_the_trained_head_and_the_discriminant_needs_a_delta(vit):
-    asked = {"backbone": vit, "lora_rank": 4}
+def test_a_run_takes_the_discriminant_only_when_asked_and_with_a_delta(vit):
+    asked = {"backbone": vit, "lora_rank": 2, "lora_blocks": 1, "image_size": 16, "epochs": 1}
     assert load_recipe("digits").resolve("alice", asked)[1].classifier == "cnn"
+    asked |= {"classifier": "discriminant", "batch_size": 256, "tasks": 2}
+    assert sril.run("digits", "alice", out="run", **asked)["last_accuracy"]["discriminant"] > 90
     with pytest.raises(sril.SrilError, match="needs a LoRA delta"):
         resolve_settings("alice", {"backbone": "resnet50", "classifier": "discriminant"})
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import timm
 import torch
-from safetensors.torch import save_file
 from support import ON_A_VIT, TRAINED, labelled, quick_learner, reopened, tensors
 
 import sril
@@ -19,15 +18,6 @@ from sril.parts.closed_form.followed import FollowedEmbeddings
 
 RESNET = "resnet18.a1_in1k"
 TRAINS = {"lora_blocks": 3, "epochs": 1, "adapt_below": 100}
-
-
-@pytest.fixture(scope="module")
-def vit(tmp_path_factory):
-    """The weights file of a random ViT of six blocks."""
-    torch.manual_seed(0)
-    file = tmp_path_factory.mktemp("vit") / "test_vit.safetensors"
-    save_file(timm.create_model("test_vit").state_dict(), file)
-    return str(file)
 
 
 def adapted(backbone, blocks=3):

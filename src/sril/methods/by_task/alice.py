@@ -39,6 +39,7 @@ class AliceSettings(TaskSettings, AdaptingSettings):
     benchmark_defaults: ClassVar[dict[str, Any]] = {
         "lambda_gmc": 0.1,
         "classifier": "cnn",
+        "training_size": None,
     }
 
     @model_validator(mode="after")
