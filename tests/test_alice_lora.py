@@ -98,6 +98,16 @@ def test_training_one_task_leaves_the_others_exactly_as_they_were(vit, task_laye
     assert loaded.tasks == ["first"] and loaded.predict(PROBES, task="first") == before
 
 
+def test_a_delta_that_harms_the_held_out_photos_is_not_kept(vit):
+    learner = learner_on(vit, epochs=1, least_steps=5, lora_lr=3.0)
+    default = learner_on(vit, "discriminant")
+    images = labelled({"a": 30, "b": 15, "c": 15})[0]
+    labels = ["left", "right"] * 15 + ["b"] * 15 + ["c"] * 15
+    verdict = learner.learn(images, labels, task="shelves")
+    assert trained(learner) == [True] and verdict.measured_photos > 12
+    np.testing.assert_allclose(learner.embed(PROBES, task="shelves"), default.embed(PROBES))
+
+
 def test_a_task_trains_again_only_when_every_class_doubles(vit):
     learner = learner_on(vit, **TRAINS)
     teach(learner, "ab", "first")

@@ -1,8 +1,8 @@
 """ALICE on a pretrained ViT: it trains a LoRA delta, and the default method's head predicts.
 
 All tasks train one delta, through the junctions and under consolidation. A task predicts with the
-copy that it took when it last trained, so later tasks cannot change its answers. Until it first
-trains, its copy is zero, and it answers as a `discriminant` model of its photos would.
+copy that it last took, so later tasks cannot change its answers. Until training first helps it,
+its copy is zero, and it answers as a `discriminant` model of its photos would.
 """
 
 from collections.abc import Mapping
@@ -40,7 +40,7 @@ class TaskPredictor(nn.Module):
     """What one task predicts with."""
 
     delta: Tensor
-    """Every weight of its copy of the delta, end to end. Empty if the task has not trained."""
+    """Every weight of its copy of the delta, end to end. Empty if it has taken none."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -74,19 +74,11 @@ class AliceLora(Alice):
         if reason_not_to := self._reason_not_to_adapt(photos, index, arrived):
             progress.note(f"The network stays as it is, since {reason_not_to}.")
         else:
-            # 2. The delta trains on all but a few photos of each class, and the task takes a copy.
-            wanted = np.full(task.classes, self.settings.holdout)
-            hold_out(task, stored.directions(stored.rows_of(photos)), wanted)
-            self._imprint(task)
-            self.train_task(task, index)
-            stored.mark_trained_on(task.images)
-            trained = parameters_to_vector(_delta_weights(self.network.backbone))
-            self.predictors[index].delta = trained.detach()
-            # 3. The photos are embedded again, and the task's earlier ones follow their drift.
-            stored.follow(photos, self._embed(task, index, photos))
+            # 2. The delta trains, and the task takes a copy if that helps it.
+            self._adapt(task, index)
         self.layers.take_from(self.network, index)
         self.class_counts += arrived
-        # 4. The discriminant is fitted on all of the task's embeddings.
+        # 3. The discriminant is fitted on all of the task's embeddings.
         self._fit(index)
         return self.validate_task(index)
 
@@ -122,6 +114,30 @@ class AliceLora(Alice):
 
     def also_reported(self) -> dict[str, Any]:
         return {}
+
+    def _adapt(self, task: Task, index: int) -> None:
+        stored, predictor = self.archive[index], self.predictors[index]
+        wanted = np.full(task.classes, self.settings.holdout)
+        held = hold_out(task, stored.directions(stored.rows_of(task.images)), wanted)
+        on_trial = self.settings.adapt_below < 100 and self.settings.holdout > 0
+        if on_trial and not len(held):
+            progress.note("The network stays as it is, since no photo can be held out to test it.")
+            return
+        before = predictor.delta, stored.embeddings
+        loss_before = stored.loss_on(held) if on_trial else 0.0
+        self._imprint(task)
+        self.train_task(task, index)
+        predictor.delta = parameters_to_vector(_delta_weights(self.network.backbone)).detach()
+        # The task's earlier photos follow the drift of those trained on. Held-out photos would
+        # draw them towards themselves, and so flatter the verdict.
+        stored.follow(task.images, self._embed(task, index, task.images))
+        if len(held):
+            stored.replace(held, self._embed(task, index, held))
+        if on_trial and stored.loss_on(held) > loss_before:
+            progress.note("The network stays as it was, since held-out photos fared worse.")
+            predictor.delta, stored.embeddings = before
+        else:
+            stored.mark_trained_on(task.images)
 
     def _add_task(self) -> None:
         self.predictors.append(TaskPredictor())
