@@ -133,11 +133,13 @@ class TrainingSettings(PartSettings):
             for layer in objective.modules():
                 if isinstance(layer, nn.BatchNorm2d):
                     layer.eval()
+        # Beside a teacher there is something to forget, and the faster rate forgets too much.
+        faster = () if hasattr(objective, "teacher") else (_LORA_PLUS,)
         optimiser = Optimiser(
             algorithm,
             self.momentum,
             self.weight_decay,
             self.gradient_clamp or math.inf,
-            groups=(_LORA_PLUS, ParameterGroup("network.backbone.*", lr_scale=scale)),
+            groups=(*faster, ParameterGroup("network.backbone.*", lr_scale=scale)),
         )
         return Stage(name, objective, images, schedule, optimiser, augmentation)
