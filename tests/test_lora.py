@@ -209,6 +209,18 @@ def test_classes_that_are_confused_make_sril_train(vit):
     assert learner.info()["history"][-1]["stages"]
 
 
+@pytest.mark.parametrize("loss_after", [0.5, 2])
+def test_a_first_delta_stays_only_if_held_out_photos_gain(vit, loss_after, monkeypatch):
+    losses = iter([1, loss_after])
+    monkeypatch.setattr(FollowedEmbeddings, "loss_on", lambda *_: next(losses))
+    learner, default = learner_on(vit, epochs=1), learner_on(vit, "discriminant")
+    for each in (learner, default):
+        each.learn(labelled({"a": 40})[0], ["left", "right"] * 20)
+    probes = labelled({"a": 4}, draw=1)[0]
+    unchanged = np.allclose(learner.embed(probes), default.embed(probes), atol=1e-5)
+    assert unchanged == (loss_after > 1)
+
+
 def test_forgetting_removes_embeddings_and_survives_a_class_of_held_out_photos(vit):
     learner = learner_on(vit, **TRAINS)
     images, labels = labelled({"a": 16, "b": 16, "c": 16})

@@ -17,6 +17,8 @@ from sril.methods.rehearsal.sril import Sril, SrilSettings
 from sril.networks.backbone import Backbone
 from sril.networks.classifiers import NearestMean
 from sril.networks.encoders import PooledLayers
+from sril.networks.heads import Network
+from sril.networks.lora import Delta
 from sril.parts.closed_form.adapting import reason_not_to_adapt
 from sril.parts.closed_form.discriminant import fit_adapted_discriminant
 from sril.parts.closed_form.followed import FollowedEmbeddings
@@ -52,16 +54,7 @@ class SrilLora(Sril):
         if reason_not_to:
             progress.note(f"The network stays as it is, since {reason_not_to}.")
         else:
-            # 2. Algorithm 1 trains the delta, on the new photos and a sample of the memory.
-            task.train(
-                self._with_replay(task, self.main_stage(task, self.objective(task, teacher)))
-            )
-            # 3. Some photos are embedded again, and the other embeddings follow their drift.
-            anchors = self._anchors(task)
-            self.followed.follow(anchors, self._embed(task, anchors))
-            # Held-out photos are no anchors: their classes would move towards them.
-            if len(held := self.held_out.images):
-                self.followed.replace(held, self._embed(task, held))
+            self._adapt(task, teacher)
             self._imprint(np.arange(task.classes))
         self.update_memory(task)
         if task.known_classes and chosen.finetune_epochs:
@@ -88,6 +81,25 @@ class SrilLora(Sril):
         candidates = stored[taught] + task.images
         kept = stored[~taught] + herded(candidates, self._directions(candidates), quota)
         return trimmed(kept, quota - self._held_out_counts(task))
+
+    def _adapt(self, task: Task, teacher: Network) -> None:
+        """A delta's first training is on trial, since the pretrained network may do better."""
+        followed, held = self.followed, self.held_out.images
+        ups = [layer.up for layer in self.network.modules() if isinstance(layer, Delta)]
+        on_trial = len(held) and self.settings.adapt_below < 100 and not any(map(torch.any, ups))
+        before, loss_before = followed.embeddings, followed.loss_on(held) if on_trial else 0.0
+        # 2. Algorithm 1 trains the delta, on the new photos and a sample of the memory.
+        task.train(self._with_replay(task, self.main_stage(task, self.objective(task, teacher))))
+        # 3. Some photos are embedded again, and the other embeddings follow their drift.
+        anchors = self._anchors(task)
+        followed.follow(anchors, self._embed(task, anchors))
+        if len(held):  # They are no anchors, since their classes would move towards them.
+            followed.replace(held, self._embed(task, held))
+        if on_trial and followed.loss_on(held) > loss_before:
+            progress.note("The network stays as it was, since held-out photos fared worse.")
+            followed.embeddings = before
+            for up in ups:
+                nn.init.zeros_(up)
 
     def _with_replay(self, task: Task, stage: Stage) -> Stage:
         """`stage` over the new photos and fresh draws from the memory, `replay_ratio` to each.

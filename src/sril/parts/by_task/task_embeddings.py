@@ -8,14 +8,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from sril.data.images import ImageSet, surviving
-from sril.parts.closed_form.discriminant import fit_discriminant, fitter
+from sril.parts.closed_form.discriminant import fitter
 from sril.parts.closed_form.followed import FollowedEmbeddings
 from sril.parts.closed_form.samples import Samples
 from sril.parts.near_duplicates import ALWAYS_FITTED, assign_folds, groups_within_classes
 from sril.parts.validation import Validation
-
-_TEMPERATURE = 0.05
-"""About what calibration finds for a discriminant."""
 
 
 class TaskEmbeddings(FollowedEmbeddings):
@@ -43,13 +40,6 @@ class TaskEmbeddings(FollowedEmbeddings):
     def samples(self, classes: int, without: ImageSet | None = None) -> Samples:
         samples = super().samples(classes, without)
         return replace(samples, labels=torch.searchsorted(self.labels.unique(), samples.labels))
-
-    def loss_on(self, held: ImageSet) -> float:
-        """The cross-entropy on `held` of a discriminant that is fitted on the other photos."""
-        classes, rows = self.labels.unique(), self.rows_of(held)
-        others = fit_discriminant(self.samples(len(classes), without=held))
-        logits = others.logits(self.embeddings[rows].float()) / _TEMPERATURE
-        return float(F.cross_entropy(logits, torch.searchsorted(classes, self.labels[rows])))
 
     def cross_validate(self) -> Validation | None:
         """The discriminant's outputs on photos that neither it nor the delta was fitted on."""

@@ -6,13 +6,17 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from sril.data.images import KEY_BYTES, ImageSet, split_keys, surviving
 from sril.networks.classifiers import ROWS_AT_ONCE
 from sril.parts.base import Part
+from sril.parts.closed_form.discriminant import fit_discriminant
 from sril.parts.closed_form.ridge import solve_ridge
 from sril.parts.closed_form.samples import Samples
 
+_TEMPERATURE = 0.05
+"""About what calibration finds for a discriminant."""
 _MOST_ANCHORS = 2048
 _DRIFT_PENALTY = 0.1
 _CLASS_SHARE = 0.1
@@ -57,6 +61,13 @@ class FollowedEmbeddings(Part):
         if without is not None:
             kept[self.rows_of(without).numpy()] = False
         return Samples.of(self.embeddings, self.labels, classes, self._final_width).where(kept)
+
+    def loss_on(self, held: ImageSet) -> float:
+        """The cross-entropy on `held` of a discriminant that is fitted on the other photos."""
+        classes, rows = self.labels.unique(), self.rows_of(held)
+        others = fit_discriminant(self.samples(len(classes), without=held))
+        logits = others.logits(self.embeddings[rows].float()) / _TEMPERATURE
+        return float(F.cross_entropy(logits, torch.searchsorted(classes, self.labels[rows])))
 
     def replace(self, images: ImageSet, now: Tensor) -> None:
         self.embeddings = self.embeddings.index_copy(0, self.rows_of(images), now.half())
