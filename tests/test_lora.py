@@ -80,7 +80,10 @@ def test_a_teacher_shares_the_base_and_its_early_blocks(vit):
     assert not student(1 - images).embedding.allclose(expected[1])
 
 
-@pytest.mark.parametrize("method", [*(m for m in TRAINED if m not in ON_A_VIT), "sril+cscct"])
+NO_DELTA = {*ON_A_VIT, "memo"}  # MEMO copies a ResNet's last stage.
+
+
+@pytest.mark.parametrize("method", [*(m for m in TRAINED if m not in NO_DELTA), "sril+cscct"])
 def test_any_trained_method_takes_a_delta(vit, method):
     always = {"adapt_below": 100} if method in ("sril", "alice") else {}
     learner = quick_learner(method, vit, image_size=32, lora_rank=2, lora_blocks=3, **always)

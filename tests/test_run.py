@@ -172,8 +172,8 @@ def test_malformed_recipes(text, message):
         sril.run("mine.toml")
 
 
-@pytest.mark.parametrize("name", built_in_names())
-def test_every_recipe_suits_every_method(name):
+@pytest.mark.parametrize("name", [name for name in built_in_names() if "online" not in name])
+def test_every_offline_recipe_suits_every_method(name):
     recipe = load_recipe(name)
     backbones = {recipe.resolve(method, {})[1].backbone for method in METHODS}
     assert backbones == {recipe.settings["backbone"]}

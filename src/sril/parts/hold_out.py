@@ -42,9 +42,10 @@ def hold_out(task: Task, backbone: Backbone | Tensor, wanted: np.ndarray) -> Ima
         )
         typical = typical_distance(embeddings)
         for label, rows in rows_by_class(task.images.labels).items():
-            room = min(wanted[label], int(_LARGEST_SHARE * len(rows)))
-            # Of groups larger than the room, only the outliers' would fit, and those are hard.
-            size = _GROUP_SIZE if room >= _GROUP_SIZE else 2
+            spare = int(_LARGEST_SHARE * len(rows))
+            room = min(wanted[label], spare)
+            # If a class can spare two, groups of three do not fit and only outliers are taken.
+            size = 2 if spare == 2 else _GROUP_SIZE
             for group in similar_groups(embeddings[rows], typical, size):
                 if len(group) <= room:
                     taken[rows[group]] = True
