@@ -71,13 +71,13 @@ class TrainingSettings(PartSettings):
         "decay": "cosine",
         "crop": "resize",
     }
+    lora_plus: ClassVar[bool] = False
+    """It learns faster and forgets faster, so it suits a method that copies each task's delta."""
     lora_defaults: ClassVar[dict[str, Any]] = {
         "first_epochs": 4,
         "epochs": 3,
         "batch_size": 16,
         "warmup": 0.1,
-        "crop": "affine",
-        "flip": False,
     }
     online_defaults: ClassVar[dict[str, Any]] = {
         "epochs": 1,
@@ -133,8 +133,7 @@ class TrainingSettings(PartSettings):
             for layer in objective.modules():
                 if isinstance(layer, nn.BatchNorm2d):
                     layer.eval()
-        # Beside a teacher there is something to forget, and the faster rate forgets too much.
-        faster = () if hasattr(objective, "teacher") else (_LORA_PLUS,)
+        faster = (_LORA_PLUS,) if self.lora_plus else ()
         optimiser = Optimiser(
             algorithm,
             self.momentum,

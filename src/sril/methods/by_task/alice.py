@@ -29,7 +29,10 @@ class AliceSettings(TaskSettings, AdaptingSettings):
     """What predicts: the head that trains, or with a delta, the default method's."""
 
     tuned = ("lambda_gmc", "beta")
+    lora_plus = True
     lora_defaults: ClassVar[dict[str, Any]] = {
+        "crop": "affine",
+        "flip": False,
         "classifier": "discriminant",
         "training_size": 112,
         "least_steps": 96,
