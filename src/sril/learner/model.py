@@ -354,7 +354,7 @@ class Model(nn.Module):
         if not self.method.needs_identity:
             classifier = next(iter(self.method.classifiers().values()))
             temperatures = classifier.rough_temperature, classifier.most_doubt
-            calibration = calibrate(validation, *temperatures, self.method.trains_weights)
+            calibration = calibrate(validation, *temperatures, not self.method.cross_validates)
             if threshold := self.record.threshold:
                 evidence = self.checks.validation(classifier), validation
                 least, changes["threshold"] = fit_threshold(

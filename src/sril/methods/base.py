@@ -74,6 +74,8 @@ class Method(nn.Module):
     """Whether it edits tensors in place by training, which leaves a trace of each photo."""
     validated_by: ClassVar[str]
     """How `learn` gets its `Validation`, in words."""
+    cross_validates: ClassVar[bool] = False
+    """Whether that covers most photos, in folds, and not a few that are held out."""
     relabels_without_photos: ClassVar[bool] = False
     """Whether `relabel` does all that is needed, with no images for the `learn` after it."""
     needs_identity: ClassVar[bool] = False

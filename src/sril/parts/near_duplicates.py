@@ -61,11 +61,13 @@ def group_numbers(embeddings: Tensor, typical: float, group_size: int) -> np.nda
     return numbers
 
 
-def groups_within_classes(embeddings: Tensor, labels: np.ndarray) -> np.ndarray:
+def groups_within_classes(
+    embeddings: Tensor, labels: np.ndarray, group_size: int = FOLDS
+) -> np.ndarray:
     """The number of each row's group within its class."""
     groups, typical = np.zeros(len(labels), np.int64), typical_distance(embeddings)
     for rows in rows_by_class(labels).values():
-        groups[rows] = group_numbers(embeddings[rows], typical, FOLDS)
+        groups[rows] = group_numbers(embeddings[rows], typical, group_size)
     return groups
 
 

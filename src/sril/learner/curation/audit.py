@@ -22,7 +22,7 @@ from sril.parts.near_duplicates import (
     FOLDS,
     SAME_SHOT,
     assign_folds,
-    group_numbers,
+    groups_within_classes,
     typical_distance,
 )
 from sril.parts.validation import Validation
@@ -51,9 +51,7 @@ def audit(known: Remembered, taught: Sequence[TaughtPhoto], classes: list[str]) 
     """
     samples, labels = known.samples, known.samples.labels.numpy()
     scenes = unit(known.scenes().float())
-    typical, groups = typical_distance(scenes), np.zeros(len(labels), np.int64)
-    for rows in rows_by_class(labels).values():
-        groups[rows] = group_numbers(scenes[rows], typical, _GROUP_SIZE)
+    typical, groups = typical_distance(scenes), groups_within_classes(scenes, labels, _GROUP_SIZE)
     folds = assign_folds(groups, labels, known.keys, every_photo=True)
     disputed = _has_twin_in_another_class(scenes, samples.labels, SAME_SHOT * typical)
     fit_without, keys = fitter(samples), torch.from_numpy(known.keys)

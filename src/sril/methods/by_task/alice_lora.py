@@ -6,6 +6,7 @@ its copy is zero, and it answers as a `discriminant` model of its photos would.
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from sril.networks.junctions import ShortcutNetwork
 from sril.networks.lora import Delta, merge_deltas
 from sril.networks.sharing import freeze, snapshot
 from sril.parts.by_task.task_embeddings import TaskEmbeddings
-from sril.parts.closed_form.adapting import reason_not_to_adapt
+from sril.parts.closed_form.adapting import follow_training, reason_not_to_adapt
 from sril.parts.closed_form.discriminant import fit_discriminant
 from sril.parts.hold_out import hold_out
 from sril.parts.imprinting import mean_direction
@@ -123,21 +124,14 @@ class AliceLora(Alice):
         if on_trial and not len(held):
             progress.note("The network stays as it is, since no photo can be held out to test it.")
             return
-        before = predictor.delta, stored.embeddings
-        loss_before = stored.loss_on(held) if on_trial else 0.0
+        before = predictor.delta
         self._imprint(task)
         self.train_task(task, index)
         predictor.delta = parameters_to_vector(_delta_weights(self.network.backbone)).detach()
-        # The task's earlier photos follow the drift of those trained on. Held-out photos would
-        # draw them towards themselves, and so flatter the verdict.
-        stored.follow(task.images, self._embed(task, index, task.images))
-        if len(held):
-            stored.replace(held, self._embed(task, index, held))
-        if on_trial and stored.loss_on(held) > loss_before:
-            progress.note("The network stays as it was, since held-out photos fared worse.")
-            predictor.delta, stored.embeddings = before
-        else:
+        if follow_training(stored, task.images, held, partial(self._embed, task, index), on_trial):
             stored.mark_trained_on(task.images)
+        else:
+            predictor.delta = before
 
     def _add_task(self) -> None:
         self.predictors.append(TaskPredictor())

@@ -45,6 +45,7 @@ class Frozen(Method):
     trains_weights = False
     relabels_without_photos = True
     validated_by = "cross-validation that keeps near-duplicates together"
+    cross_validates = True
     classifier_name: ClassVar[str]
     labels: Tensor
     keys: Tensor

@@ -6,6 +6,7 @@ the model is the same as `discriminant`.
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from sril.networks.classifiers import NearestMean
 from sril.networks.encoders import PooledLayers
 from sril.networks.heads import Network
 from sril.networks.lora import Delta
-from sril.parts.closed_form.adapting import reason_not_to_adapt
+from sril.parts.closed_form.adapting import follow_training, reason_not_to_adapt
 from sril.parts.closed_form.discriminant import fit_adapted_discriminant
 from sril.parts.closed_form.followed import FollowedEmbeddings
 from sril.parts.closed_form.samples import Remembered, Samples
@@ -84,20 +85,15 @@ class SrilLora(Sril):
 
     def _adapt(self, task: Task, teacher: Network) -> None:
         """A delta's first training is on trial, since the pretrained network may do better."""
-        followed, held = self.followed, self.held_out.images
+        held = self.held_out.images
         ups = [layer.up for layer in self.network.modules() if isinstance(layer, Delta)]
-        on_trial = len(held) and self.settings.adapt_below < 100 and not any(map(torch.any, ups))
-        before, loss_before = followed.embeddings, followed.loss_on(held) if on_trial else 0.0
+        is_first = not any(map(torch.any, ups))
+        on_trial = is_first and len(held) > 0 and self.settings.adapt_below < 100
         # 2. Algorithm 1 trains the delta, on the new photos and a sample of the memory.
         task.train(self._with_replay(task, self.main_stage(task, self.objective(task, teacher))))
         # 3. Some photos are embedded again, and the other embeddings follow their drift.
-        anchors = self._anchors(task)
-        followed.follow(anchors, self._embed(task, anchors))
-        if len(held):  # They are no anchors, since their classes would move towards them.
-            followed.replace(held, self._embed(task, held))
-        if on_trial and followed.loss_on(held) > loss_before:
-            progress.note("The network stays as it was, since held-out photos fared worse.")
-            followed.embeddings = before
+        embed = partial(self._embed, task)
+        if not follow_training(self.followed, self._anchors(task), held, embed, on_trial):
             for up in ups:
                 nn.init.zeros_(up)
 
@@ -127,8 +123,8 @@ class SrilLora(Sril):
         """
         stored = self.memory.images
         by_class, chosen = rows_by_class(stored.labels).values(), np.zeros(len(stored), bool)
+        share = _ANCHORS_A_NEW_PHOTO * len(task.images) // max(len(by_class), 1)
         for rows in by_class:
-            share = _ANCHORS_A_NEW_PHOTO * len(task.images) // len(by_class)
             turn = min(max(share, _FEWEST_ANCHORS_A_CLASS), len(rows))
             chosen[rows.take(task.number * turn + np.arange(turn), mode="wrap")] = True
         return task.images + stored[chosen]

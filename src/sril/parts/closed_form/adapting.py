@@ -1,10 +1,13 @@
-"""Deciding whether an update is worth training a LoRA delta for."""
+"""Deciding whether an update is worth training a LoRA delta for, and whether to keep it."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import Field
+from torch import Tensor
 
+from sril import progress
 from sril.data.images import ImageSet
 from sril.parts.closed_form.discriminant import fit_discriminant
 from sril.parts.closed_form.followed import FollowedEmbeddings
@@ -39,6 +42,29 @@ def reason_not_to_adapt(
     if accuracy is None:
         return "no class has two distinct photos"
     return f"it already gets {accuracy:.1f}% of these right" if accuracy >= enough else None
+
+
+def follow_training(
+    followed: FollowedEmbeddings,
+    anchors: ImageSet,
+    held: ImageSet,
+    embed: Callable[[ImageSet], Tensor],
+    on_trial: bool,
+) -> bool:
+    """Move the embeddings to the newly trained network, which `embed` runs.
+
+    If it is `on_trial` and the `held` photos fare worse, nothing moves and the result is False.
+    Those photos are no anchors: their classes would move towards them, and flatter the verdict.
+    """
+    before, loss_before = followed.embeddings, followed.loss_on(held) if on_trial else 0.0
+    followed.follow(anchors, embed(anchors))
+    if len(held):
+        followed.replace(held, embed(held))
+    if on_trial and followed.loss_on(held) > loss_before:
+        progress.note("The network stays as it was, since held-out photos fared worse.")
+        followed.embeddings = before
+        return False
+    return True
 
 
 def _cross_validated(followed: FollowedEmbeddings, images: ImageSet, classes: int) -> float | None:
