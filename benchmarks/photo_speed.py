@@ -98,7 +98,8 @@ def adapting(sources: list[Path], work: Path, options: argparse.Namespace) -> No
     for title, folders in (("first", classes[:first]), ("more", classes[first : first + 5])):
         for folder in folders:
             shutil.copytree(folder, work / title / folder.name)
-        ours = measure(*SRIL, "learn", work / "model", work / title, "--method", "sril")[0]
+        always_training = "--method", "sril", "--set", "adapt_below=100"
+        ours = measure(*SRIL, "learn", work / "model", work / title, *always_training)[0]
         plain = measure(*PLAIN_LORA, work / "plain.pt", work / title)[0]
         ratio = f"{plain / ours:.2f}x the plain script's {plain:.0f} s"
         print(f"{len(folders)} classes, {title}: {ours:.0f} s, {ratio}", flush=True)

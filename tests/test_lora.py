@@ -126,6 +126,12 @@ def test_when_a_delta_is_the_default(method, given, backbone, rank):
     assert (settings.backbone, settings.lora_rank) == (backbone, rank)
 
 
+@pytest.mark.parametrize("method", ["sril", "alice"])
+def test_a_delta_trains_on_unmirrored_crops_so_that_writing_keeps_its_meaning(method):
+    settings = resolve_settings(method, {})
+    assert (settings.crop, settings.flip, settings.training_size) == ("affine", False, 112)
+
+
 def test_a_run_takes_a_delta_only_when_asked_and_then_trains_every_task(vit):
     assert load_recipe("digits").resolve("sril", {"backbone": vit})[1].lora_rank == 0
     settings = load_recipe("digits").resolve("sril", {"backbone": vit, "lora_rank": 4})[1]

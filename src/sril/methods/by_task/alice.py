@@ -31,10 +31,7 @@ class AliceSettings(TaskSettings, AdaptingSettings):
     tuned = ("lambda_gmc", "beta")
     lora_plus = True
     lora_defaults: ClassVar[dict[str, Any]] = {
-        "crop": "affine",
-        "flip": False,
         "classifier": "discriminant",
-        "training_size": 112,
         "least_steps": 96,
         "holdout": 5,
     }

@@ -60,11 +60,7 @@ class SrilSettings(ImprintingSettings, CwiSettings, AdaptingSettings):
 
     tuned = ("lambda_gfd",)
     pretrained_defaults: ClassVar[dict[str, Any]] = {"map_floor": 1.0, "lambda_gfd": 0.5}
-    lora_defaults: ClassVar[dict[str, Any]] = {
-        "proxies": 1,
-        "finetune_epochs": 0,
-        "training_size": 112,
-    }
+    lora_defaults: ClassVar[dict[str, Any]] = {"proxies": 1, "finetune_epochs": 0}
 
     def unused(self) -> dict[str, str]:
         idle = () if self.lora_rank else ("replay_ratio",)

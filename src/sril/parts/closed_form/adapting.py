@@ -21,6 +21,11 @@ class AdaptingSettings(TrainingSettings):
     adapt_below: float = Field(99.0, ge=0, le=100)
     """With a delta, the accuracy that makes training needless. At 100, every update trains."""
 
+    lora_defaults: ClassVar[dict[str, Any]] = {
+        "crop": "affine",
+        "flip": False,
+        "training_size": 112,
+    }
     benchmark_defaults: ClassVar[dict[str, Any]] = {"adapt_below": 100.0}
 
     def unused(self) -> dict[str, str]:
