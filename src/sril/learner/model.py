@@ -354,7 +354,8 @@ class Model(nn.Module):
         if not self.method.needs_identity:
             classifier = next(iter(self.method.classifiers().values()))
             temperatures = classifier.rough_temperature, classifier.most_doubt
-            calibration = calibrate(validation, *temperatures, not self.method.cross_validates)
+            held_out = self.method.trains_weights and not self.method.cross_validates
+            calibration = calibrate(validation, *temperatures, held_out)
             if threshold := self.record.threshold:
                 evidence = self.checks.validation(classifier), validation
                 least, changes["threshold"] = fit_threshold(
