@@ -80,6 +80,21 @@ def test_augmentation_crops_flips_and_brightens():
     torch.testing.assert_close(plain(pixels, torch.rand(1, NOISE_PER_IMAGE)), image)
 
 
+def test_a_window_is_cut_at_the_images_own_scale_from_any_place():
+    pixels = torch.randint(0, 200, (2, 32, 32, 3), dtype=torch.uint8)
+    corners = torch.tensor([[0.0, 0, 0, 0, 0.9, 0.5], [0.999, 0.999, 0, 0, 0, 0.5]])
+    first, last = Augmentation("window", side=24)(pixels, corners)
+    torch.testing.assert_close(first, as_images(pixels)[0, :, :24, :24])
+    torch.testing.assert_close(last, as_images(pixels)[1, :, 8:, 8:].flip(2))
+
+
+def test_trivial_augment_makes_one_change_to_most_images():
+    drawn = auto_augment.draw_trivial(5000, torch.manual_seed(0))
+    changed = drawn != torch.tensor(auto_augment.Operation())
+    assert changed.sum(1).max() == 1 and 0.8 < changed.any(1).float().mean() < 0.9
+    assert changed.any(0).all()
+
+
 def test_an_affine_crop_rotates_by_up_to_15_degrees():
     pixels = torch.randint(0, 200, (1, 32, 32, 3), dtype=torch.uint8)
     whole_and_turned = torch.tensor([[0.3, 0.9, 1, 0.5, 0.9, 0.5, 1, 0.5]])

@@ -50,6 +50,7 @@ from sril.methods.rehearsal.memo import Memo
 from sril.methods.rehearsal.podnet import Podnet
 from sril.methods.rehearsal.replay import FINETUNE, JOINT, Replay
 from sril.methods.rehearsal.sril import Cwi, Sril
+from sril.methods.rehearsal.sril_analytic import SrilAnalytic
 from sril.methods.rehearsal.sril_lora import SrilLora
 from sril.methods.rehearsal.sril_plus import SRIL_FROZEN, SrilPlus
 from sril.methods.rehearsal.wa import Wa
@@ -58,6 +59,7 @@ METHODS: dict[str, MethodKind] = {
     "sril": MethodKind(Sril, Sril.Settings, Sril.summary, with_lora=SrilLora),
     "sril-plus": MethodKind.of(SrilPlus),
     "sril-frozen": SRIL_FROZEN,
+    "sril-analytic": MethodKind.of(SrilAnalytic),
     "icarl": MethodKind.of(Icarl),
     "bic": MethodKind.of(Bic),
     "wa": MethodKind.of(Wa),

@@ -52,6 +52,9 @@ class CifarResNet(Backbone):
         layers, ends = [self.stem, *self.blocks], sorted({-1, *self.mapped_blocks})
         return [nn.Sequential(*layers[start + 1 : end + 1]) for start, end in pairwise(ends)]
 
+    def allow_side(self, side: int) -> int:
+        return side
+
     def features(self, normalised: Tensor) -> Features:
         x, maps = self.stem(normalised), []
         for number, block in enumerate(self.blocks, start=1):

@@ -66,7 +66,8 @@ class RandomFeatures(nn.Module):
     def forward(self, cells: Tensor) -> Tensor:
         whole = (unit(self.layout(cells)) @ self.of_layout).relu()
         each = unit(self._standardised(cells).flatten(2).mT) @ self.of_cell
-        return torch.cat([whole, _CELL_GAIN * (each - _CELL_THRESHOLD).relu().mean(1)], 1)
+        excess = each.clamp(min=_CELL_THRESHOLD).mean(1) - _CELL_THRESHOLD
+        return torch.cat([whole, _CELL_GAIN * excess], 1)
 
     def _standardised(self, cells: Tensor) -> Tensor:
         return (cells - self.centre) / self.spread

@@ -11,7 +11,7 @@ from sril.data.images import ImageSet
 from sril.networks.backbone import Backbone
 from sril.networks.lora import add_delta
 from sril.parts.base import PartSettings
-from sril.training.augment import Augmentation, Crop
+from sril.training.augment import Augmentation, Crop, Policy
 from sril.training.objective import Objective
 from sril.training.optimiser import Algorithm, Optimiser, ParameterGroup, suitable_lr_scale
 from sril.training.stage import Decay, Schedule, Stage
@@ -28,6 +28,8 @@ WITHOUT_EFFECT_ON_A_DELTA = (
     "first_muon",
     "freeze_batch_norm",
 )
+_WINDOW = 0.75
+"""A window's side as a share of the image's, unless `training_size` is given."""
 _LORA_PLUS = ParameterGroup("*.delta.up", lr_scale=4)
 """The factor that starts at zero learns faster (Hayou et al., 2024)."""
 
@@ -60,7 +62,7 @@ class TrainingSettings(PartSettings):
     crop: Crop = "pad"
     flip: bool = True
     brightness: float = Field(63 / 255, ge=0, le=1)
-    auto_augment: bool = False
+    auto_augment: Policy = False
     cutout: float = Field(0.0, ge=0, lt=1)
 
     pretrained_defaults: ClassVar[dict[str, Any]] = {
@@ -127,8 +129,10 @@ class TrainingSettings(PartSettings):
             algorithm, scale, schedule = "adamw", 1, replace(schedule, lr=self.lora_lr)
         elif scale is None:
             scale = suitable_lr_scale(backbone) if algorithm == "sgd" else 1
-        if self.training_size and self.training_size < backbone.spec.image_size:
-            augmentation = replace(augmentation, side=backbone.allow_side(self.training_size))
+        whole = backbone.spec.image_size
+        side = self.training_size or (round(_WINDOW * whole) if self.crop == "window" else whole)
+        if side < whole:
+            augmentation = replace(augmentation, side=backbone.allow_side(side))
         if self.freeze_batch_norm:
             for layer in objective.modules():
                 if isinstance(layer, nn.BatchNorm2d):

@@ -14,7 +14,8 @@ from sril.training import auto_augment
 
 NOISE_PER_IMAGE = 6
 BOX_NOISE = 4
-Crop = Literal["pad", "resize", "affine", "imagenet", "none"]
+Crop = Literal["pad", "window", "resize", "affine", "imagenet", "none"]
+Policy = bool | Literal["trivial"]
 _SMALLEST_AREA = {"resize": 0.3, "affine": 0.5}
 _MOST_ROTATION = math.radians(15)
 _MOST_SHEAR = 0.2
@@ -25,11 +26,11 @@ class Augmentation:
     crop: Crop = "pad"
     flip: bool = True
     brightness: float = 63 / 255
-    auto_augment: bool = False
+    auto_augment: Policy = False
     cutout: float = 0.0
     """The side of a square to black out, as a share of the image's."""
     side: int | None = None
-    """Shrink the result to this many pixels."""
+    """The result's side. A `window` is cut out at this size, and other crops shrink to it."""
 
     @property
     def crops_on_reading(self) -> bool:
@@ -42,7 +43,8 @@ class Augmentation:
         if self.cutout or self.auto_augment:
             columns.append(torch.rand(images, 2, generator=random))
         if self.auto_augment:
-            columns.append(auto_augment.draw(images, random))
+            draw = auto_augment.draw if self.auto_augment is True else auto_augment.draw_trivial
+            columns.append(draw(images, random))
         if self.crop == "affine":
             columns.append(torch.rand(images, 2, generator=random))
         return torch.cat(columns, 1)
@@ -59,7 +61,8 @@ class Augmentation:
             images = _resized_crop(pixels, left, top, area, aspect, mirrored, tilt)
         else:
             padding = pixels.shape[1] // 8 if self.crop == "pad" else 0
-            images = _padded_crop(pixels, padding, left, top, mirrored)
+            side = (self.side if self.crop == "window" else None) or pixels.shape[1]
+            images = _padded_crop(pixels, padding, side, left, top, mirrored)
         factor = 1 + self.brightness * (2 * light - 1)
         images = (images * factor[:, None, None, None]).clamp(max=1)
         if self.auto_augment:
@@ -67,7 +70,7 @@ class Augmentation:
         if self.cutout:
             centres = noise[:, NOISE_PER_IMAGE : NOISE_PER_IMAGE + 2]
             images = _blacked_out(images, centres, self.cutout)
-        if self.side:
+        if self.side and self.crop != "window":
             images = F.interpolate(images, self.side, mode="bilinear", antialias=True)
         return images
 
@@ -80,11 +83,11 @@ def _blacked_out(images: Tensor, centres: Tensor, share: float) -> Tensor:
 
 
 def _padded_crop(
-    pixels: Tensor, padding: int, left: Tensor, top: Tensor, mirrored: Tensor
+    pixels: Tensor, padding: int, side: int, left: Tensor, top: Tensor, mirrored: Tensor
 ) -> Tensor:
-    count, side = pixels.shape[:2]
+    count, whole = pixels.shape[:2]
     span = torch.arange(side, device=pixels.device)
-    shifts = 2 * padding + 1
+    shifts = whole + 2 * padding - side + 1
     rows = (top * shifts).long()[:, None] + span
     columns = (left * shifts).long()[:, None] + torch.where(
         mirrored[:, None], side - 1 - span, span

@@ -6,6 +6,7 @@ every image, with numbers that change nothing where it was not drawn.
 
 import math
 from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,10 @@ _LEVELS = 9
 _LONGEST_SHIFT = 150 / 331
 _FILL = 128
 _LUMA = (0.299, 0.587, 0.114)
+_TRIVIAL = (
+    *("Rotate", "ShearY", "TranslateX", "TranslateY", "Brightness", "Color", "Contrast"),
+    *("Sharpness", "Posterize", "Solarize", "AutoContrast", "Equalize"),
+)
 
 
 class Operation(NamedTuple):
@@ -77,6 +82,20 @@ def draw(images: int, random: torch.Generator) -> Tensor:
     happens = torch.rand(images, 2, generator=random) < chances[pair[:, 0]]
     drawn = operations[pair, torch.arange(2), signs]
     return torch.where(happens[..., None], drawn, torch.tensor(Operation())).flatten(1)
+
+
+@cache
+def _trivial_operations() -> Tensor:
+    """Each operation at each level and sign, and as many again that change nothing."""
+    sizes = list(product(range(_LEVELS + 1), (1, -1)))
+    changing = [operation(name, *size) for name in _TRIVIAL for size in sizes]
+    return torch.tensor(changing + [Operation()] * len(sizes))
+
+
+def draw_trivial(images: int, random: torch.Generator) -> Tensor:
+    """TrivialAugment (Müller and Hutter, 2021): one operation for each image, of any strength."""
+    operations = _trivial_operations()
+    return operations[torch.randint(len(operations), (images,), generator=random)]
 
 
 def apply(images: Tensor, drawn: Tensor) -> Tensor:

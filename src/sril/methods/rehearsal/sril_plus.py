@@ -11,53 +11,42 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from sril.data.images import ImageSet
 from sril.methods.kind import MethodKind
-from sril.methods.rehearsal.base import Rehearsal, RehearsalSettings
-from sril.networks.backbone import Backbone, Features, unit
+from sril.methods.rehearsal.sril_analytic import (
+    RandomDiscriminant,
+    RandomDiscriminantSettings,
+    imprint_means,
+)
+from sril.networks.backbone import Features
 from sril.networks.classifiers import Classifier, Linear, OnColumns, Sum
-from sril.networks.encoders import FinalEmbedding
 from sril.networks.heads import ABSENT, Network, Output
 from sril.networks.random_features import (
-    Cells,
     RandomFeatures,
     RandomFeaturesThenEmbedding,
     cells_of,
 )
-from sril.parts.closed_form.class_statistics import ClassStatistics
-from sril.parts.closed_form.samples import Samples
 from sril.parts.embedding_cache import EmbeddingCache
 from sril.parts.increment import Increment, Seen
 from sril.parts.losses import soft_cross_entropy
-from sril.parts.validation import Validation
-from sril.training.objective import Batch, Objective, Signals, paused
-from sril.training.randomness import generator
+from sril.training.objective import Batch, Signals, paused
 from sril.training.task import Task
 
-_IMAGES_FOR_SCALE = 2000
 _NEW_TO_STORED_AT_FULL_RATE = 2.5
 
 
-class SrilPlusSettings(RehearsalSettings):
+class SrilPlusSettings(RandomDiscriminantSettings):
     first_epochs: int | None = Field(200, ge=1)
     first_lr: float | None = Field(0.1, gt=0)
-    first_muon: float = Field(0.35, ge=0)
     epochs: int = Field(4, ge=1)
     lr: float = Field(0.03, gt=0)
     muon: float = Field(0.25, ge=0)
     memory: int = Field(20, ge=1)
 
-    head: Literal["lsc"] = "lsc"
-    imprint_first_task: bool = False
-    proxies: Literal[1] = 1
-    head_scale: float = Field(10.0, gt=0)
-    learn_head_scale: bool = False
     classifier: Literal["combined"] = "combined"  # type: ignore[assignment]
-    random_features: int = Field(4096, ge=2, le=20_000)
-    discriminant_scale: float = Field(5.0, gt=0)
     head_share: float = Field(0.125, gt=0)
     lambda_layout: float = Field(3.0, ge=0)
     lambda_logits: float = Field(1.0, ge=0)
@@ -65,11 +54,7 @@ class SrilPlusSettings(RehearsalSettings):
     adapts: ClassVar[bool] = True
     """Whether later tasks train the backbone."""
     tuned = ("lambda_layout", "lambda_logits")
-    pretrained_defaults: ClassVar[dict[str, Any]] = {
-        "imprint_first_task": True,
-        "first_muon": 0.0,
-        "muon": 0.0,
-    }
+    pretrained_defaults: ClassVar[dict[str, Any]] = {"muon": 0.0}
 
 
 class SrilFrozenSettings(SrilPlusSettings):
@@ -79,30 +64,12 @@ class SrilFrozenSettings(SrilPlusSettings):
         return super().unused() | dict.fromkeys(("muon", "lambda_layout"), "a frozen backbone")
 
 
-class SrilPlus(Rehearsal):
+class SrilPlus(RandomDiscriminant):
     Settings = SrilPlusSettings
     settings: SrilPlusSettings
     summary = "Adapt the last stages, and carry a discriminant of all images across the drift."
 
-    def __init__(self, settings: SrilPlusSettings, backbone: Backbone) -> None:
-        super().__init__(settings, backbone)
-        self.features = RandomFeatures()
-        self.statistics = ClassStatistics(settings.random_features, len(settings.views()))
-        self.fitted = Linear(torch.zeros(0, settings.random_features), torch.zeros(0))
-
-    def train_task(self, task: Task) -> None:
-        if task.known_classes:
-            self._train_later_task(task)
-            return
-        self.network.head.grow(task.classes)
-        if self.settings.imprint_first_task:
-            embeddings = task.embed(FinalEmbedding(self.network.backbone), task.images)
-            imprint_means(self.network, task, embeddings, task.images.labels)
-        task.train(self.main_stage(task, Objective(self.network)))
-        self._draw_features(task)
-        self._add_statistics(task, EmbeddingCache(task, self.encoder(), task.images, keep=False))
-
-    def _train_later_task(self, task: Task) -> None:
+    def learn_later_task(self, task: Task) -> None:
         network, chosen = self.network, self.settings
         # A frozen backbone is its own teacher, and only the head needs copying.
         teacher = (
@@ -114,7 +81,7 @@ class SrilPlus(Rehearsal):
             EmbeddingCache(task, old, self.memory.images),
         )
         # 1. The discriminant takes in the new images, under the old network.
-        self._add_statistics(task, arrived)
+        self.add_statistics(task, arrived)
         # 2. New classes' weights start at their mean embeddings.
         network.head.grow(task.classes)
         columns = slice(chosen.random_features, None)
@@ -131,7 +98,7 @@ class SrilPlus(Rehearsal):
         # 4. The statistics follow the features to where training has moved them.
         if chosen.adapts:
             self.statistics.carry(self._before_and_after(task, arrived, stored))
-            self._refit()
+            self.refit()
 
     def increment(self, task: Task, teacher: Network) -> Increment:
         chosen = self.settings
@@ -144,35 +111,12 @@ class SrilPlus(Rehearsal):
         objective.weigh(layout=chosen.lambda_layout, logits=chosen.lambda_logits)
         return objective
 
-    def encoder(self) -> nn.Module:
-        return RandomFeaturesThenEmbedding(self.network.backbone, self.features)
-
     def classifiers(self) -> dict[str, Classifier]:
         """The head is trained to complement the discriminant, and is no classifier alone."""
-        split = self.settings.random_features
-        discriminant = OnColumns(self.fitted, slice(split))
-        head = OnColumns(self.wrapped_head(), slice(split, None))
+        discriminant = super().classifiers()["discriminant"]
+        head = OnColumns(self.wrapped_head(), slice(self.settings.random_features, None))
         combined = Sum(discriminant, head, self.settings.head_share)
         return {"combined": combined, "discriminant": discriminant}
-
-    def fit_to_exemplars(self, task: Task) -> None:
-        """Neither classifier reads them."""
-
-    def forget(self, new_label_of: np.ndarray, photos: set[bytes], task: Task) -> Validation | None:
-        self.statistics.keep_classes(torch.from_numpy(new_label_of >= 0))
-        self._refit()
-        return super().forget(new_label_of, photos, task)
-
-    def _draw_features(self, task: Task) -> None:
-        examples = task.images[:: -(-len(task.images) // _IMAGES_FOR_SCALE)]
-        cells = task.embed(Cells(self.network.backbone), examples)
-        self.features.draw(cells, self.settings.random_features, generator(task.seed, "features"))
-
-    def _add_statistics(self, task: Task, images: EmbeddingCache) -> None:
-        self.statistics.grow(task.classes)
-        for rows, labels in images.parts(self.settings.views()):
-            self.statistics.add(rows[:, : self.settings.random_features], labels)
-        self._refit()
 
     def _before_and_after(
         self, task: Task, *sets: EmbeddingCache
@@ -183,9 +127,6 @@ class SrilPlus(Rehearsal):
             for (then, _), (now, _) in zip(before.parts(views), after.parts(views), strict=True):
                 yield then[:, :width], now[:, :width]
 
-    def _refit(self) -> None:
-        self.fitted = self.statistics.discriminant(self.settings.discriminant_scale)
-
 
 SRIL_FROZEN = MethodKind(
     SrilPlus,
@@ -193,17 +134,6 @@ SRIL_FROZEN = MethodKind(
     "sril-plus with the backbone frozen after the first task.",
     shares_table_with="sril-plus",
 )
-
-
-@torch.no_grad()
-def imprint_means(network: Network, task: Task, embeddings: Tensor, labels: np.ndarray) -> None:
-    """Start each added class at its mean embedding, less what the old classes have in common."""
-    known, weight = task.known_classes, network.head.get_parameter("weight")
-    means = Samples.of(unit(embeddings), torch.from_numpy(labels), task.classes).class_means()
-    # What all embeddings share would make a new class look like everything.
-    shared = means[:known].sum(0) / max(known, 1)
-    weight[known : task.classes, 0] = means[known:] - shared
-    weight.copy_(unit(weight))  # The logits stay, and every class learns at one rate.
 
 
 class Combined(Network):

@@ -40,7 +40,9 @@ class ClassStatistics(nn.Module):
 
     def add(self, features: Tensor, labels: Tensor) -> None:
         (self.counts, self.means), rows = Moments(self.counts, self.means).added(features, labels)
-        self.scatter.addmm_(rows.T, rows)
+        # NumPy sees that this product is symmetric, and does half the work.
+        array = rows.numpy()
+        self.scatter += torch.from_numpy(array.T @ array)
 
     def carry(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
         """Move to a new feature space, given some images' features before and after.
