@@ -14,7 +14,7 @@ from sril.training.augment import Augmentation
 from sril.training.objective import Objective
 from sril.training.optimiser import Optimiser
 
-Decay = Literal["cosine", "quarter-cosine", "steps", "constant"]
+Decay = Literal["cosine", "quarter-cosine", "linear", "steps", "constant"]
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class Schedule:
         factor = {
             "cosine": (1 + torch.cos(math.pi * elapsed)) / 2,
             "quarter-cosine": torch.cos(0.495 * math.pi * elapsed),
+            "linear": 1 - elapsed,
             "steps": self.drop_factor ** (elapsed[:, None] >= drops).sum(1).double(),
             "constant": torch.ones(steps),
         }[self.decay]
