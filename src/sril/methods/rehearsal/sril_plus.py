@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 from sril.data.images import ImageSet
 from sril.methods.kind import MethodKind
-from sril.methods.rehearsal.sril_analytic import (
+from sril.methods.rehearsal.random_discriminant import (
     RandomDiscriminant,
     RandomDiscriminantSettings,
     imprint_means,
