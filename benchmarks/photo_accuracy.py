@@ -51,7 +51,9 @@ def main(job: argparse.Namespace, options: list[str], work: Path) -> None:
         copy_photos(classes[start:end], photos, job.photos)
         started = clocks()
         verdict = sril("learn", model, photos, *options)
-        verdict["seconds"], verdict["cpu_seconds"] = map(float.__sub__, clocks(), started)
+        verdict["seconds"], verdict["cpu_seconds"] = map(
+            float.__sub__, clocks(), started, strict=True
+        )
         shutil.rmtree(photos)
         times = "seconds", "cpu_seconds"
         show(f"Verdict at {end} classes", verdict, "old_accuracy", "new_accuracy", "drop", *times)

@@ -54,7 +54,7 @@ def test_the_interval_covers_the_true_accuracy():
     for _ in range(300):
         truth, sizes = random.uniform(0.5, 1, 8), random.integers(2, 30, 8)
         found = 100 * random.binomial(sizes, truth) / sizes
-        low, high = interval(list(map(Measure, found, sizes)), 8)
+        low, high = interval(list(map(Measure, found, sizes, strict=True)), 8)
         covered += low <= 100 * truth.mean() <= high
     assert covered >= 280
 

@@ -64,7 +64,7 @@ def imported_names(source: bytes) -> frozenset[str]:
     """The top-level modules that the source imports anywhere, inside functions too."""
     try:
         nodes = list(ast.walk(ast.parse(source)))
-    except (SyntaxError, ValueError):  # Importing it will say so, if it is ever imported.
+    except SyntaxError, ValueError:  # Importing it will say so, if it is ever imported.
         return frozenset()
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     names += [n.module or "" for n in nodes if isinstance(n, ast.ImportFrom) and not n.level]
@@ -101,7 +101,7 @@ def _files_of(name: str) -> list[Path]:
         return []
     try:
         spec = find_spec(name)
-    except (ImportError, ValueError):
+    except ImportError, ValueError:
         return []
     if spec is None:
         return []
@@ -191,7 +191,9 @@ def _members(owner: type | ModuleType) -> list[tuple[str, Any]]:
     return [
         (name, member)
         for name, member in sorted(vars(owner).items())
-        if not name.startswith(("__", "_abc_")) or isinstance(member, FunctionType)
+        if not name.startswith(("__", "_abc_"))
+        # The function that Python makes of the annotations holds all those records.
+        or (isinstance(member, FunctionType) and not name.startswith("__annotate"))
     ]
 
 

@@ -131,7 +131,7 @@ class _Head:
         rough = self._classifier.rough_temperature
         self._temperature = calibrate(Validation.joined(parts), rough).temperature
 
-    def extended(self, table: np.ndarray, targets: np.ndarray) -> "_Head":
+    def extended(self, table: np.ndarray, targets: np.ndarray) -> _Head:
         return _Head(np.concatenate([self._table, table]), np.concatenate([self._targets, targets]))
 
     def probabilities(self, table: np.ndarray) -> np.ndarray:

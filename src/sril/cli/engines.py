@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from sril.runtime import Classifier
 
 
-def open_classifier(path: Path, device: str | None = None) -> "Classifier":
+def open_classifier(path: Path, device: str | None = None) -> Classifier:
     """A model folder or an ONNX file, on the fastest engine that this machine has for it."""
     from sril.runtime import Classifier
     from sril.runtime.child_process import require_torch

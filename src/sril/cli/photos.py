@@ -103,7 +103,7 @@ def learn(
             say([f"Created the model {model}." if created else f"{model} would be a new model."])
 
 
-def require_same_settings(learner: "Learner", given: dict[str, Any], model: Path) -> None:
+def require_same_settings(learner: Learner, given: dict[str, Any], model: Path) -> None:
     facts = learner.info()
     own = {key: value for key, value in given.items() if key not in ("method", "seed")}
     held = {**dict(learner._model.method.settings), **facts}

@@ -70,7 +70,7 @@ def predict(
         raise SrilError(f"{count(unread, 'photo')} could not be read")
 
 
-def _lines(prediction: "Prediction") -> list[str]:
+def _lines(prediction: Prediction) -> list[str]:
     candidates = ", ".join(f"{label} {score:.0%}" for label, score in prediction.top)
     doubt = "not accepted; " if prediction.accepted is False else ""
     flag = "unknown; nearest is " if prediction.unknown else doubt
@@ -81,7 +81,7 @@ def _lines(prediction: "Prediction") -> list[str]:
     return [f"{prediction.path}: {flag}{candidates}", *similar]
 
 
-def _csv_row(prediction: "Prediction", runners_up: int, extras: list[str]) -> list[str]:
+def _csv_row(prediction: Prediction, runners_up: int, extras: list[str]) -> list[str]:
     ranked = [cell for label, score in prediction.top for cell in (as_cell(label), f"{score:.4f}")]
     ranked = ranked or [""] * (2 + 2 * runners_up)
     unknown = "" if prediction.error else str(prediction.unknown).lower()

@@ -70,7 +70,7 @@ def serve(
         listening.run(service.app, listener)
 
 
-def _editor(model: Path, settings: dict[str, Any], device: str | None) -> "Editor":
+def _editor(model: Path, settings: dict[str, Any], device: str | None) -> Editor:
     if model.suffix.lower() == ".onnx" and not model.is_dir():
         raise SrilError("an ONNX file cannot be taught; give --teach the model folder")
     if find_spec("torch") is None:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def editing(model: Path, device: str | None = "cpu") -> Iterator["Learner"]:
+def editing(model: Path, device: str | None = "cpu") -> Iterator[Learner]:
     from sril.learner import folder
 
     folder.require_model(model)

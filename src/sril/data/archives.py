@@ -28,13 +28,13 @@ _Index = dict[str, "_Index | zipfile.ZipInfo"]
 class Member:
     """A file or folder in a zip, with the few methods of `Path` that reading photos needs."""
 
-    archive: "_Archive"
+    archive: _Archive
     inside: tuple[str, ...]
 
     def __str__(self) -> str:
         return "/".join([str(self.archive.path), *self.inside])
 
-    def __truediv__(self, name: str) -> "Member":
+    def __truediv__(self, name: str) -> Member:
         return Member(self.archive, (*self.inside, name))
 
     @property
@@ -42,7 +42,7 @@ class Member:
         return self.inside[-1] if self.inside else self.archive.path.stem
 
     @property
-    def parent(self) -> "Member":
+    def parent(self) -> Member:
         return Member(self.archive, self.inside[:-1])
 
     def entries(self) -> list[tuple[str, bool]]:
@@ -121,7 +121,7 @@ class _Archive:
         for info in self.zip.infolist():
             self._add(info)
 
-    def find(self, names: tuple[str, ...]) -> "_Index | zipfile.ZipInfo | None":
+    def find(self, names: tuple[str, ...]) -> _Index | zipfile.ZipInfo | None:
         entry: _Index | zipfile.ZipInfo | None = self._index
         for name in names:
             entry = entry.get(name) if isinstance(entry, dict) else None

@@ -35,11 +35,11 @@ class Benchmark:
     class_names: list[str]
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     """How its photos became these pixels."""
-    domains: dict[str, "Benchmark"] = field(default_factory=dict)
+    domains: dict[str, Benchmark] = field(default_factory=dict)
     """If it has any, `train` and `test` hold their images end to end."""
 
     @classmethod
-    def of_domains(cls, domains: dict[str, "Benchmark"]) -> "Benchmark":
+    def of_domains(cls, domains: dict[str, Benchmark]) -> Benchmark:
         (first_name, first), *others = domains.items()
         for name, other in others:
             if lopsided := sorted(set(first.class_names) ^ set(other.class_names)):
@@ -50,7 +50,7 @@ class Benchmark:
         test = reduce(add, (domain.test for domain in domains.values()))
         return replace(first, train=train, test=test, domains=domains)
 
-    def on_validation(self, share: float) -> "Benchmark":
+    def on_validation(self, share: float) -> Benchmark:
         """Test on a share of each class's training images, so that test images choose nothing."""
         if self.domains:
             return self.of_domains({n: d.on_validation(share) for n, d in self.domains.items()})

@@ -50,7 +50,7 @@ def _transform(profile: bytes) -> ImageCms.ImageCmsTransform | None:
         source = ImageCms.ImageCmsProfile(BytesIO(profile))
         mode = _MODE_OF_SPACE[source.profile.xcolor_space]
         transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
-    except (OSError, KeyError, ValueError, ImageCms.PyCMSError):
+    except OSError, KeyError, ValueError, ImageCms.PyCMSError:
         return None  # As viewers do, show a photo with a broken profile as sRGB.
     return None if _changes_nothing(transform) else transform
 

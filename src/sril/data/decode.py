@@ -143,7 +143,7 @@ def _finished(
 def _opened(file: bytes) -> Image.Image:
     try:
         return Image.open(BytesIO(file), formats=_FORMATS)
-    except (UnidentifiedImageError, ValueError):
+    except UnidentifiedImageError, ValueError:
         if file[4:11] != b"ftypavi":
             raise
         # The AVIF decoder refuses malformed EXIF, but passes over an item of an unknown type.

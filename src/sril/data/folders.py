@@ -39,7 +39,7 @@ def require_few_enough(photos: int) -> None:
 class Folder:
     """Lists itself once, when first asked. Everything comes in name order."""
 
-    def __init__(self, place: Place, parent: "Folder | None" = None) -> None:
+    def __init__(self, place: Place, parent: Folder | None = None) -> None:
         self.place, self.name, self.parent = place, place.name, parent
         self.level: int = parent.level + 1 if parent else 0
         """0 for the folder that the user gave, 1 for its subfolders, and so on."""
@@ -57,11 +57,11 @@ class Folder:
         return list(filter(is_photo, self.files))
 
     @cached_property
-    def subfolders(self) -> list["Folder"]:
+    def subfolders(self) -> list[Folder]:
         return [Folder(self.place / name, self) for name, is_folder in self._entries if is_folder]
 
     @cached_property
-    def photo_folders(self) -> list["Folder"]:
+    def photo_folders(self) -> list[Folder]:
         """The subfolders that hold a photo, at any depth."""
         return [folder for folder in self.subfolders if folder.has_photos]
 

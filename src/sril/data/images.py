@@ -84,14 +84,14 @@ class ImageSet:
     keys: np.ndarray
 
     @classmethod
-    def of(cls, pixels: np.ndarray, labels: np.ndarray) -> "ImageSet":
+    def of(cls, pixels: np.ndarray, labels: np.ndarray) -> ImageSet:
         keys = stack_keys([key_of(image.tobytes()) for image in pixels])
         return cls(pixels, pixels.shape[1], np.arange(len(pixels)), labels.astype(np.int64), keys)
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, selection: np.ndarray | slice) -> "ImageSet":
+    def __getitem__(self, selection: np.ndarray | slice) -> ImageSet:
         return replace(
             self,
             rows=self.rows[selection],
@@ -99,7 +99,7 @@ class ImageSet:
             keys=self.keys[selection],
         )
 
-    def __add__(self, other: "ImageSet") -> "ImageSet":
+    def __add__(self, other: ImageSet) -> ImageSet:
         return ImageSet(
             _Joined(self, other),
             self.side,
@@ -116,7 +116,7 @@ class ImageSet:
     def nbytes(self) -> int:
         return len(self) * self.side * self.side * 3 * self.dtype.itemsize
 
-    def relabelled(self, new_label_of: np.ndarray) -> "ImageSet":
+    def relabelled(self, new_label_of: np.ndarray) -> ImageSet:
         return replace(self, labels=new_label_of[self.labels])
 
     def read(self, noise: np.ndarray | None = None) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,6 @@ from sril.errors import SrilError
 
 _CHUNK = 128
 _MOST_THREADS = 32
-Item = TypeVar("Item")
 
 
 class Decoded(NamedTuple):
@@ -32,7 +31,7 @@ class Decoded(NamedTuple):
     """The kind of `problem`, without the photo's name or the decoder's words."""
 
 
-def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+def chunks[Item](items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     iterator = iter(items)
     while chunk := list(islice(iterator, size)):
         yield chunk

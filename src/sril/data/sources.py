@@ -159,7 +159,7 @@ def _from_lists(source: Any, labels: Any, known_classes: Collection[str]) -> Pho
     if len(images) != len(names):
         raise SrilError(f"there are {count(len(images), 'image')} but {count(len(names), 'label')}")
     require_distinct([*known_classes, *names])
-    photos = map(_photo, images, range(len(names)), names)  # type: ignore[call-overload]
+    photos = map(_photo, images, range(len(names)), names, strict=True)  # type: ignore[call-overload]
     return Photos(photos, len(names), "a list of images and their labels")
 
 

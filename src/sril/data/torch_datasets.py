@@ -102,7 +102,7 @@ def _stored_target(owner: Any, index: int) -> int | None:
 def _leaves_alone(transform: Any, label: int) -> bool:
     try:
         return class_name(transform(label)) == str(label)
-    except (LookupError, SrilError):
+    except LookupError, SrilError:
         return False
 
 

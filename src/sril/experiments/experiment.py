@@ -62,7 +62,7 @@ class Experiment:
         order: int | None,
         seed: int,
         changes: Mapping[str, Any],
-    ) -> "Experiment":
+    ) -> Experiment:
         loaded = load_recipe(recipe, method)
         method = loaded.method_for(method, changes)
         how = HowToRun.parse({key: changes[key] for key in HOW_TO_RUN & changes.keys()})

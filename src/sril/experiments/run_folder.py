@@ -172,5 +172,5 @@ def _read_results(file: Path) -> dict[str, Any]:
 def _read(file: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(file.read_bytes()))
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise SrilError(f"{file} is damaged; move that run away") from None

@@ -31,7 +31,7 @@ class Tasks:
     @classmethod
     def of(
         cls, benchmark: Benchmark, protocol: Protocol, order_number: int, seed: int = 1
-    ) -> "Tasks":
+    ) -> Tasks:
         if protocol.validation:
             benchmark = benchmark.on_validation(protocol.validation)
         available = benchmark.class_names

@@ -100,7 +100,7 @@ class Evidence(NamedTuple):
     """What a right answer counts for. A wrong one always counts in full."""
 
     @classmethod
-    def of(cls, validation: Validation, calibration: Calibration, weight: float) -> "Evidence":
+    def of(cls, validation: Validation, calibration: Calibration, weight: float) -> Evidence:
         scores = (validation.top_logits / calibration.temperature).softmax(1)[:, 0]
         if calibration.unknown_below is not None:
             scores = scores * (validation.familiarity >= calibration.unknown_below)

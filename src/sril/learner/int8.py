@@ -19,7 +19,7 @@ def shrink_weights(encoder: onnx.ModelProto) -> onnx.GraphProto:
             constants.append(tensor)
             continue
         parts = [f"{name}.int8", f"{name}.scales"]
-        constants += map(numpy_helper.from_array, quantised(weight, 127), parts)
+        constants += map(numpy_helper.from_array, quantised(weight, 127), parts, strict=True)
         restoring += [
             helper.make_node("Cast", parts[:1], [f"{name}.cast"], to=TensorProto.FLOAT),
             helper.make_node("Mul", [f"{name}.cast", parts[1]], [name]),

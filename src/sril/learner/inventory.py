@@ -18,11 +18,11 @@ class Inventory:
     new_classes: list[str]
 
     @classmethod
-    def of(cls, photos: Photos, known_classes: Container[str]) -> "Inventory":
+    def of(cls, photos: Photos, known_classes: Container[str]) -> Inventory:
         return cls._counted(photos, Counter(photo.label for photo in photos.items), known_classes)
 
     @classmethod
-    def _counted(cls, photos: Photos, counts: Counter[str], known: Container[str]) -> "Inventory":
+    def _counted(cls, photos: Photos, counts: Counter[str], known: Container[str]) -> Inventory:
         names = sorted(counts)
         new = [name for name in names if name not in known]
         return cls(photos.layout, photos.split, {name: counts[name] for name in names}, new)

@@ -8,7 +8,7 @@ from functools import wraps
 from os import PathLike
 from pathlib import Path
 from threading import RLock
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 from sril.data.names import class_name
 from sril.data.uploads import remove_uploads
@@ -25,18 +25,17 @@ from sril.training.execution import Execution
 
 UNDO_DEPTH = 3
 AnyPath = str | PathLike[str]
-_Verb = TypeVar("_Verb", bound=Callable[..., Any])
 
 
-def exclusive(verb: _Verb) -> _Verb:
+def exclusive[Verb: Callable[..., Any]](verb: Verb) -> Verb:
     """The verb waits for any other thread that is reading or changing the model."""
 
     @wraps(verb)
-    def locked(learner: "ModelKeeper", /, *arguments: Any, **options: Any) -> Any:
+    def locked(learner: ModelKeeper, /, *arguments: Any, **options: Any) -> Any:
         with learner._lock:
             return verb(learner, *arguments, **options)
 
-    return cast(_Verb, locked)
+    return cast(Verb, locked)
 
 
 class _Published(NamedTuple):

@@ -275,7 +275,7 @@ class Learner(Curator):
     @exclusive
     def export(
         self, path: AnyPath, *, task: str | None = None, int8: bool = False, photos: Any = None
-    ) -> "Int8Changes | None":
+    ) -> Int8Changes | None:
         """Write a self-contained ONNX file, checked against PyTorch in ONNX Runtime.
 
         With `int8` it is a quarter of the size, and the result says how many answers that changes:

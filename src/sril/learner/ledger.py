@@ -50,7 +50,7 @@ class Ledger(nn.Module):
 
     def photos(self, classes: Sequence[str]) -> list[TaughtPhoto]:
         names = [classes[label] for label in self.labels.tolist()]
-        return list(map(TaughtPhoto, self.path_list(), names, self.key_list()))
+        return list(map(TaughtPhoto, self.path_list(), names, self.key_list(), strict=True))
 
     def append(self, keys: np.ndarray, labels: np.ndarray) -> None:
         self.keys = torch.cat([self.keys, torch.from_numpy(keys)])
@@ -58,7 +58,7 @@ class Ledger(nn.Module):
         self.paths = nn.functional.pad(self.paths, (0, len(labels)))
 
     def record_paths(self, paths: Mapping[bytes, str]) -> None:
-        self._store_paths(list(map(paths.get, self.key_list(), self.path_list())))
+        self._store_paths(list(map(paths.get, self.key_list(), self.path_list(), strict=True)))
 
     def without_a_file(self, seen_at: Mapping[bytes, str]) -> dict[bytes, str]:
         """Those of `seen_at` whose photo is listed here with no path, or with one that is gone."""

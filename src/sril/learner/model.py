@@ -72,7 +72,7 @@ class Model(nn.Module):
         seed: int,
         preprocessing: Preprocessing | None = None,
         make_backbone: Callable[[str, str | None, int | None], Backbone] = new_backbone,
-    ) -> "Model":
+    ) -> Model:
         with seeded(seed, "network"):
             backbone = make_backbone(settings.backbone, settings.weights, settings.image_size)
             values = {"method": method, "settings": settings.model_dump(mode="json"), "seed": seed}
@@ -81,7 +81,7 @@ class Model(nn.Module):
             return cls(record, backbone)
 
     @classmethod
-    def from_state(cls, state: State) -> "Model":
+    def from_state(cls, state: State) -> Model:
         with seeded():
             model = cls(state.record, empty_backbone(state.record.backbone))
         model.restore(state)
@@ -241,7 +241,7 @@ class Model(nn.Module):
 
         # Whatever named an emptied class now names the one that took most of its photos.
         old, keys = taught.labels.numpy(), taught.key_list()
-        labels = np.array(list(map(moves.get, keys, new_label_of[old].tolist())))
+        labels = np.array(list(map(moves.get, keys, new_label_of[old].tolist(), strict=True)))
         for emptied in np.flatnonzero(new_label_of < 0):
             new_label_of[emptied] = Counter(labels[old == emptied]).most_common(1)[0][0]
         taught.labels = torch.from_numpy(labels)

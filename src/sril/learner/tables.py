@@ -2,13 +2,12 @@
 
 from dataclasses import fields
 from html import escape
-from typing import Any, TypeVar
+from typing import Any
 
-Row = TypeVar("Row")
 _MOST_ROWS = 50
 
 
-class Table(list[Row]):
+class Table[Row](list[Row]):
     """An ordinary list of dataclasses. `pandas.DataFrame` takes one as it is."""
 
     def _repr_html_(self) -> str:

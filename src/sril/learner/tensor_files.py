@@ -37,7 +37,7 @@ class TensorFiles:
             try:
                 content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
                 tensors = load_file(path)
-            except (SafetensorError, ValueError):
+            except SafetensorError, ValueError:
                 raise ValueError(f"{path.name} fails its checksum") from None
         known = _Known(path, tensors, content)
         if is_current and not all(map(is_archived, tensors)):

@@ -32,7 +32,7 @@ class MethodKind:
     """What takes the host's place on a LoRA delta. On photos, a delta is then the default."""
 
     @classmethod
-    def of(cls, host: type[Method], **relations: Any) -> "MethodKind":
+    def of(cls, host: type[Method], **relations: Any) -> MethodKind:
         return cls(host, host.Settings, host.summary, **relations)
 
     def __call__(self, settings: MethodSettings, backbone: Backbone) -> Method:
@@ -60,7 +60,7 @@ class MethodKind:
         offers = Offer(0) if "memory" in self.Settings.fixed() else self.host.offers
         return bool(offers) and plugin.needs in offers and not self.has(plugin)
 
-    def joined(self, plugin: type[Plugin]) -> "MethodKind":
+    def joined(self, plugin: type[Plugin]) -> MethodKind:
         for name in vars(plugin):
             if callable(getattr(self.host, name, None)) and not hasattr(Plugin, name):
                 raise SrilError(

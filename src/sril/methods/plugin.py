@@ -53,7 +53,7 @@ class Plugin:
                 "the changelog shows how to upgrade a plug-in"
             )
 
-    def __init__(self, host: "Rehearsal") -> None:
+    def __init__(self, host: Rehearsal) -> None:
         self.host = host
         self.settings: Any = host.settings
 

@@ -29,7 +29,7 @@ class Branched(Backbone):
 
     @classmethod
     @torch.no_grad()
-    def of(cls, resnet: Backbone) -> "Branched":
+    def of(cls, resnet: Backbone) -> Branched:
         """With one branch: the parts of `resnet` whose maps are as wide as its last."""
         parts, spec = nn.Sequential(*resnet.residual_stages()).eval(), resnet.spec
         if not parts:
@@ -38,7 +38,7 @@ class Branched(Backbone):
         shared = [each.shape[1] for each in maps].index(resnet.map_width)
         return cls(spec, parts[:shared], [parts[shared:]], resnet.map_width)
 
-    def with_branches(self, count: int) -> "Branched":
+    def with_branches(self, count: int) -> Branched:
         """A copy with that many. Its newest branch, and any added, start as this one's newest."""
         sources = [*self.branches, *[self.branches[-1]] * count][: count - 1]
         branches = [snapshot(branch) for branch in (*sources, self.branches[-1])]

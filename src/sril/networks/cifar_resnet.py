@@ -44,7 +44,7 @@ class CifarResNet(Backbone):
         depth = BLOCKS_PER_STAGE[spec.architecture]
         outputs = [width for width in _WIDTHS for _ in range(depth)]
         self.stem = nn.Sequential(convolution(3, outputs[0]), nn.BatchNorm2d(outputs[0]), nn.ReLU())
-        self.blocks = nn.ModuleList(map(_Block, [outputs[0], *outputs], outputs))
+        self.blocks = nn.ModuleList(map(_Block, [outputs[0], *outputs[:-1]], outputs, strict=True))
         self.mapped_blocks = (depth, 2 * depth, 3 * depth - 1, 3 * depth)
         self.width = self.map_width = outputs[-1]
 

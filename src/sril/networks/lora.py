@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from sril.errors import SrilError
 from sril.networks.backbone import Backbone
-from sril.networks.sharing import ModuleT, freeze
+from sril.networks.sharing import freeze
 
 # timm's names for the layers that read a block's tokens, in its attention and in its MLP.
 _ADAPTED_LAYERS = {"qkv", "q_proj", "k_proj", "v_proj", "fc1", "fc1_g", "fc1_x"}
@@ -67,7 +67,7 @@ def add_delta(backbone: Backbone, rank: int, blocks: int) -> None:
             owner.qkv_bias_separate = True  # type: ignore[assignment]
 
 
-def merge_deltas(module: ModuleT) -> ModuleT:
+def merge_deltas[ModuleT: nn.Module](module: ModuleT) -> ModuleT:
     """Fold every delta into its weight, so that it costs nothing. Give this a copy."""
     for owner in list(module.modules()):
         for name, layer in list(owner.named_children()):

@@ -1,15 +1,13 @@
 """Frozen weights, which every copy of a network shares instead of duplicating."""
 
 from copy import deepcopy
-from typing import TypeVar
 
 from torch import nn
 
-ModuleT = TypeVar("ModuleT", bound=nn.Module)
 _MARK = "_is_frozen"
 
 
-def freeze(module: ModuleT) -> ModuleT:
+def freeze[ModuleT: nn.Module](module: ModuleT) -> ModuleT:
     """Promise that the weights now in `module` never change. Layers added later may train.
 
     `requires_grad` cannot say this, since a weight that one stage leaves out may train in the next.
@@ -30,7 +28,7 @@ def frozen_weights(module: nn.Module) -> dict[str, nn.Parameter]:
     }
 
 
-def snapshot(module: ModuleT, *, movable: bool = False) -> ModuleT:
+def snapshot[ModuleT: nn.Module](module: ModuleT, *, movable: bool = False) -> ModuleT:
     """A copy that later training leaves as it is. Frozen weights are shared, not copied.
 
     A `movable` copy can change its device or precision without taking the original along.

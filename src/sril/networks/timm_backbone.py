@@ -188,7 +188,7 @@ def _name_and_file(name: str, weights: str | None) -> tuple[str, Path | None]:
         config = json.loads(file.with_name("config.json").read_bytes())
         tag = config.get("pretrained_cfg", {}).get("tag")
         return config["architecture"] + (f".{tag}" if tag else ""), file
-    except (OSError, ValueError, KeyError):
+    except OSError, ValueError, KeyError:
         raise SrilError(
             f"cannot tell the architecture of {file}; give --backbone NAME --weights FILE"
         ) from None

@@ -46,24 +46,22 @@ class Seen(NamedTuple):
 class Addition(nn.Module):
     """Loss terms or an update rule that any `Increment` can hold: see `Increment.additions`."""
 
-    def before_forward(self, objective: "Increment", batch: Batch, teacher: Output) -> None:
+    def before_forward(self, objective: Increment, batch: Batch, teacher: Output) -> None:
         """Edit weights in place, before the student sees the batch."""
 
-    def losses(self, objective: "Increment", batch: Batch, seen: Seen, losses: Tensor) -> Tensor:
+    def losses(self, objective: Increment, batch: Batch, seen: Seen, losses: Tensor) -> Tensor:
         """(batch,): each sample's classification loss, in place of the objective's `losses`."""
         return losses
 
-    def terms(self, objective: "Increment", seen: Seen) -> Signals:
+    def terms(self, objective: Increment, seen: Seen) -> Signals:
         """More scalar terms, or others in place of the objective's of the same names."""
         return {}
 
-    def edit_gradients(
-        self, objective: "Increment", gradients: Gradients, batch: Batch
-    ) -> Gradients:
+    def edit_gradients(self, objective: Increment, gradients: Gradients, batch: Batch) -> Gradients:
         """As `Objective.edit_gradients`."""
         return gradients
 
-    def before_update(self, objective: "Increment", signals: Signals) -> None:
+    def before_update(self, objective: Increment, signals: Signals) -> None:
         """As `Objective.before_update`."""
 
 

@@ -47,7 +47,7 @@ class Extra(nn.Module):
     def select(self, rows: np.ndarray, new_label_of: np.ndarray | None = None) -> None:
         self.values = self.values[rows]
         if self.holds_logits and new_label_of is not None:
-            self.values = self.values[:, np.flatnonzero(new_label_of >= 0)]
+            self.values = self.values[:, torch.from_numpy(np.flatnonzero(new_label_of >= 0))]
 
 
 class Reservoir(Memory):

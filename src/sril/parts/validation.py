@@ -35,5 +35,5 @@ class Validation(NamedTuple):
         return cls(keys, labels, predicted, top_logits, familiarity, torch.arange(len(labels)))
 
     @classmethod
-    def joined(cls, parts: Sequence["Validation"]) -> "Validation | None":
+    def joined(cls, parts: Sequence[Validation]) -> Validation | None:
         return cls(*map(torch.cat, zip(*parts, strict=True))) if parts else None

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -28,7 +28,6 @@ from sril.runtime.tasks import refuse_task
 from sril.settings import Settings
 
 Json = dict[str, Any]
-Result = TypeVar("Result")
 _ReadTensors = Callable[[dict[str, str]], dict[str, np.ndarray]]
 
 
@@ -92,7 +91,9 @@ class _FolderPredictor(Predictor):
         return Outputs(odds / odds.sum(1, keepdims=True), unknown, familiarity)
 
 
-def _read(folder: Path, part: str, use: Callable[[Json, _ReadTensors], Result]) -> Result | None:
+def _read[Result](
+    folder: Path, part: str, use: Callable[[Json, _ReadTensors], Result]
+) -> Result | None:
     """Check the current state's files, and `use` them if the summary has that `part`."""
     index = read_index(folder)
     summary = index.get("summary")

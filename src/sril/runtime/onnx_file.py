@@ -48,7 +48,7 @@ def open_onnx_file(path: Path) -> OpenModel:
         raise SrilError(f"{path} is another program's ONNX file; give one that `sril export` wrote")
     try:
         predictor, descriptor = OnnxPredictor(session), json.loads(about.get("task", "null"))
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         raise SrilError(f"{path} is damaged: its metadata is incomplete; export it again") from None
     tasks = [] if descriptor is None else [descriptor]
 

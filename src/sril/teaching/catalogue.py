@@ -24,7 +24,7 @@ class Catalogue:
     undo_steps: int = 0
 
     @classmethod
-    def of(cls, learner: Learner) -> "Catalogue":
+    def of(cls, learner: Learner) -> Catalogue:
         if not learner.classes:
             return cls()
         photos = {key: Taught(path, label) for path, label, key in learner.taught_photos()}

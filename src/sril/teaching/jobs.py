@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from threading import get_ident
-from typing import Any, TypeVar
+from typing import Any
 from uuid import uuid4
 
 from sril import progress
@@ -17,7 +17,6 @@ from sril.teaching.updates import Update
 
 _MOST_UNFINISHED = 16
 _FINISHED_KEPT = 16
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Jobs:
         self._title: str | None = None
         self._jobs: dict[str, Job] = {}
 
-    def run(self, title: str | None, work: Callable[[], Result]) -> Future[Result]:
+    def run[Result](self, title: str | None, work: Callable[[], Result]) -> Future[Result]:
         """Do `work` after all that was asked before it. The page shows `title` meanwhile."""
 
         def titled() -> Result:

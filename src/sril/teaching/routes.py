@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from io import BytesIO
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import fastapi
 from fastapi import APIRouter, Request, Response
@@ -36,7 +36,6 @@ _CANDIDATES = 4
 _SIMILAR = 3
 _KEYS = TypeAdapter(list[Key])
 KeyInPath = Annotated[str, fastapi.Path(pattern=KEY_PATTERN)]
-Result = TypeVar("Result")
 
 
 class TeachingPage:
@@ -170,10 +169,10 @@ class TeachingPage:
         except SrilError as error:
             raise type(error)(f"the image {error}") from None
 
-    async def _in_decoding_thread(self, work: Callable[[], Result]) -> Result:
+    async def _in_decoding_thread[Result](self, work: Callable[[], Result]) -> Result:
         return await asyncio.wrap_future(self._service.decoding.submit(work))
 
-    async def _json(self, request: Request, shape: TypeAdapter[Result]) -> Result:
+    async def _json[Result](self, request: Request, shape: TypeAdapter[Result]) -> Result:
         """Through the intake, since FastAPI would read a body of any size."""
         async with self._service.intake.upload(request) as (content, _):
             try:

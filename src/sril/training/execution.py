@@ -32,7 +32,7 @@ class Execution(Settings):
     @classmethod
     def choose(
         cls, device: str | None = None, precision: str | None = None, compile: bool | None = None
-    ) -> "Execution":
+    ) -> Execution:
         """The fastest path on this machine, apart from what the caller fixes."""
         place = _device(device)
         if not _has_compiler(place):

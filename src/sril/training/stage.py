@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Generic, Literal, Self, TypeVar
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -93,11 +93,8 @@ class MemoryBatches:
         return repr(vars(self) | {"images": self.images.fingerprint()})
 
 
-SamplesT = TypeVar("SamplesT", ImageSet, FeatureSet)
-
-
 @dataclass(frozen=True)
-class Stage(Generic[SamplesT]):
+class Stage[SamplesT: (ImageSet, FeatureSet)]:
     """One run of the training loop."""
 
     name: str

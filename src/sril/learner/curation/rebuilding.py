@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Rebuilt:
     """Accuracies are means over classes, in per cent, on photos that neither model had fitted."""
 
-    learner: "Learner"
+    learner: Learner
     photos: int
     missing: list[str]
     """A message for each photo that is gone, has changed, or has no recorded path."""
@@ -74,7 +74,7 @@ def find_again(
     return sources, problems.messages
 
 
-def compared(old: Model, learner: "Learner", missing: list[str]) -> Rebuilt:
+def compared(old: Model, learner: Learner, missing: list[str]) -> Rebuilt:
     new = learner._model
     before, after = _right_answers(old), _right_answers(new)
     by_class: dict[str, list[tuple[bool, bool]]] = {}

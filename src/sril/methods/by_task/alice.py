@@ -94,7 +94,7 @@ class GradientModulated(Tethered):
     beta: Tensor
     gauges: Any
 
-    def __init__(self, method: "Alice", index: int) -> None:
+    def __init__(self, method: Alice, index: int) -> None:
         super().__init__(method, index, method.settings.lambda_gmc)
         self.literal = method.settings.literal
         self.register_buffer("beta", torch.tensor(method.settings.beta))

@@ -25,7 +25,7 @@ class Distilling(WithinTask):
 
     weight: Tensor
 
-    def __init__(self, method: "Lwf", index: int) -> None:
+    def __init__(self, method: Lwf, index: int) -> None:
         super().__init__(method.network, method.task_of_class, index)
         self.teacher = snapshot(method.network).eval().requires_grad_(False)
         self.register_buffer("weight", torch.tensor(method.settings.lambda_kd))
@@ -48,7 +48,7 @@ class DistillingInTurn(Distilling):
     old_count: Tensor
     turn: Tensor
 
-    def __init__(self, method: "Lwf", index: int) -> None:
+    def __init__(self, method: Lwf, index: int) -> None:
         super().__init__(method, index)
         old = torch.tensor([task for task in method.task_of_class.unique() if task != index])
         capacity = max(_FIRST_CAPACITY, 1 << len(old).bit_length())

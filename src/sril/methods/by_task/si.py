@@ -41,7 +41,7 @@ class PathIntegral(nn.Module):
 
 
 class AlongPaths(Tethered):
-    def __init__(self, method: "Si", index: int) -> None:
+    def __init__(self, method: Si, index: int) -> None:
         super().__init__(method, index, method.settings.lambda_si)
         self.paths = nn.ModuleList(map(PathIntegral, method.shared_weights().values()))
 

@@ -87,7 +87,7 @@ class Frozen(Method):
 
     def relabel(self, new_label_of: np.ndarray, moves: Mapping[bytes, int], task: Task) -> None:
         keys, unmoved = split_keys(self.keys.numpy()), new_label_of[self.labels.numpy()].tolist()
-        self.labels = torch.tensor(list(map(moves.get, keys, unmoved)))
+        self.labels = torch.tensor(list(map(moves.get, keys, unmoved, strict=True)))
         self.groups = torch.full_like(self.groups, _UNGROUPED)
 
     def remembered(self, task: Task) -> Remembered:

@@ -40,7 +40,7 @@ class Experts(Steering):
         self.register_buffer("prefixes", uniform(1, _EXPERT_BLOCKS, rows, 2 * width))
         self.register_buffer("keys", torch.zeros(0, width))
 
-    def add(self, expert: "NewExpert") -> None:
+    def add(self, expert: NewExpert) -> None:
         trained = self.prefixes[: len(self.keys)]
         self.prefixes = torch.cat([trained, expert.prefix.detach().transpose(0, 1)])
         self.keys = torch.cat([self.keys, expert.key.detach()])

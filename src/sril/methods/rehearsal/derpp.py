@@ -26,7 +26,7 @@ class DerppSettings(ReplayingSettings):
 class DarkExperience(Objective):
     """One batch from memory keeps the logits that it had when stored, and another its labels."""
 
-    def __init__(self, method: "Derpp") -> None:
+    def __init__(self, method: Derpp) -> None:
         super().__init__(method.network)
         self.stored_logits = method.memory.extra("logits")
         self.alpha, self.beta = method.settings.lambda_logits, method.settings.lambda_labels

@@ -54,7 +54,7 @@ class Matrices(nn.Module):
 
 class Axes(Matrices):
     @classmethod
-    def identity(cls, shape: torch.Size, rotatable: bool) -> "Axes":
+    def identity(cls, shape: torch.Size, rotatable: bool) -> Axes:
         sizes = shape if rotatable and len(shape) > 1 else ()
         return cls({d: torch.eye(n) for d, n in enumerate(sizes) if 1 < n <= _LONGEST_ROTATED})
 
@@ -64,11 +64,11 @@ class Axes(Matrices):
     def block(self, coordinates: Tensor) -> Tensor:
         return _multiplied(coordinates, {d: rotation.T for d, rotation in self.items()})
 
-    def carry(self, omega: Tensor, other: "Axes") -> Tensor:
+    def carry(self, omega: Tensor, other: Axes) -> Tensor:
         """`omega`, an importance for each of these axes, as one for each of the `other` axes."""
         return _multiplied(omega, {d: (own.T @ other[d]).square() for d, own in self.items()})
 
-    def rotated(self, omega: Tensor, tasks: int, scatter: Matrices) -> "Axes":
+    def rotated(self, omega: Tensor, tasks: int, scatter: Matrices) -> Axes:
         """The principal axes of two things together, with each task weighing the same.
 
         `omega` is the importance from the earlier `tasks`, and `scatter` the new task's gradients.

@@ -37,11 +37,11 @@ class Moments(NamedTuple):
         """The scatter's degrees of freedom."""
         return max(int(self.counts.sum()) - int((self.counts > 0).sum()), 1)
 
-    def grown(self, classes: int) -> "Moments":
+    def grown(self, classes: int) -> Moments:
         added = Moments.empty(classes - len(self.counts), self.means.shape[1])
         return Moments(*map(torch.cat, zip(self, added, strict=True)))
 
-    def added(self, features: Tensor, labels: Tensor, sign: int = 1) -> tuple["Moments", Tensor]:
+    def added(self, features: Tensor, labels: Tensor, sign: int = 1) -> tuple[Moments, Tensor]:
         """The moments with these photos, and `rows` such that the scatter gains `rows.T @ rows`.
 
         Exact however the photos are split up (Chan et al., 1979). A `sign` of -1 takes the photos

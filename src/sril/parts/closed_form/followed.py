@@ -100,7 +100,9 @@ class FollowedEmbeddings(Part):
 
     def relabel(self, new_label_of: np.ndarray, moves: Mapping[bytes, int]) -> None:
         unmoved = new_label_of[self.labels.numpy()].tolist()
-        self.labels = torch.tensor(list(map(moves.get, split_keys(self.keys.numpy()), unmoved)))
+        self.labels = torch.tensor(
+            list(map(moves.get, split_keys(self.keys.numpy()), unmoved, strict=True))
+        )
 
     def forget(self, new_label_of: np.ndarray, photos: set[bytes]) -> None:
         labels = new_label_of[self.labels.numpy()]

@@ -28,7 +28,7 @@ class Samples:
     @classmethod
     def of(
         cls, stored: Tensor | Embeddings, labels: Tensor, classes: int, final_width: int = 0
-    ) -> "Samples":
+    ) -> Samples:
         folds = np.full(len(labels), ALWAYS_FITTED)
         return cls(stored, torch.arange(len(labels)), labels, folds, classes, final_width)
 
@@ -39,7 +39,7 @@ class Samples:
     def width(self) -> int:
         return self.stored.shape[1]
 
-    def where(self, chosen: np.ndarray) -> "Samples":
+    def where(self, chosen: np.ndarray) -> Samples:
         picked = self.rows[chosen], self.labels[chosen], self.folds[chosen]
         return Samples(self.stored, *picked, self.classes, self.final_width)
 

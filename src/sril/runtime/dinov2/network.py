@@ -15,7 +15,7 @@ from sril.runtime.graph_cache import cached_graph
 from sril.runtime.predictor import Pixels
 from sril.runtime.sessions import new_session, one_to_a_core, run
 
-_in_use: WeakValueDictionary[Encoder, "Network"] = WeakValueDictionary()
+_in_use: WeakValueDictionary[Encoder, Network] = WeakValueDictionary()
 _opening = Lock()
 
 

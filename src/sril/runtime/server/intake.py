@@ -64,7 +64,7 @@ class Intake:
             raise try_again(f"the queue of {self.limits.queue:,} is full")
         received = 0
 
-        async def counted_chunks() -> AsyncGenerator[bytes, None]:
+        async def counted_chunks() -> AsyncGenerator[bytes]:
             nonlocal received
             async for chunk in request.stream():
                 received += len(chunk)
@@ -81,7 +81,7 @@ class Intake:
             self.requests -= 1
             self._bytes -= received
 
-    async def _read(self, request: Request, chunks: AsyncGenerator[bytes, None]) -> Upload:
+    async def _read(self, request: Request, chunks: AsyncGenerator[bytes]) -> Upload:
         seconds = self.limits.upload_seconds
         try:
             async with asyncio.timeout(seconds):
@@ -94,7 +94,7 @@ class Intake:
             raise Refusal(400, "send a photo as the body, or as the form field 'file'")
         return Upload(content)
 
-    async def _from_form(self, request: Request, chunks: AsyncGenerator[bytes, None]) -> Upload:
+    async def _from_form(self, request: Request, chunks: AsyncGenerator[bytes]) -> Upload:
         parser = MultiPartParser(request.headers, chunks, max_files=1, max_fields=16)
         parser.spool_max_size = self.limits.megabytes * _MEGABYTE  # So it never reaches the disk.
         try:
