@@ -20,6 +20,7 @@ from sril.files import write_bytes, write_json
 
 ROOT = Path(__file__).resolve().parents[1]
 TINY = "data=digits first_classes=4 increment=2 tasks=2 backbone=resnet8 image_size=8 epochs=1"
+NME_HEAD = "--set head_radius=3 --set learn_head_scale=false"
 SHARE_FOR_A_CHECK = 0.3
 """Of the time given. Tests and timings cannot resume, so a slow one must leave room for runs."""
 
@@ -48,9 +49,9 @@ def jobs(data: Path | None, rehearsing: bool) -> list[Job]:
     narrowed = " --order 0 --method icarl" if rehearsing else ""
     return [
         tests("first-tests", "tests/test_devices.py", "-k", "sril-settings"),
-        sril("quick", "run cifar100-quick"),
+        sril("fast", "run cifar100-fast"),
         Job("step", [str(ROOT / "benchmarks/training_step.py"), *timing.split()]),
-        sril("paper", "run cifar100-b50-5tasks"),
+        sril("paper-nme", f"run cifar100-b50-5tasks {NME_HEAD}"),
         tests("all-tests", "tests", "--tb=short"),
         sril("sril-frozen", "run cifar100-b50-5tasks --method sril-frozen"),
         sril("table1-sril", "sweep table1 --method sril" + (" --order 0" if rehearsing else "")),
