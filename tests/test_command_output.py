@@ -4,7 +4,7 @@ import io
 import sys
 
 import pytest
-from support import quick_learner, write_photos
+from support import python, quick_learner, write_photos
 
 from sril.cli import main
 
@@ -27,3 +27,8 @@ def test_redirected_output_is_utf_8_on_a_windows_code_page(
     with pytest.raises(SystemExit):
         main()
     assert b"," + name + b"," in file.getvalue()
+
+
+def test_a_command_that_imported_timm_ends_without_noise():
+    ended = python("import timm; from sril.cli import main; main()", "--version")
+    assert ended.stdout and not ended.stderr

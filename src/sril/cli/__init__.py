@@ -60,11 +60,17 @@ def _root(
     """Teach an image classifier new classes without forgetting the old ones."""
 
 
+def _skip_last_collection() -> None:
+    # Triton, which torch imports on demand, prints a page about leaks unless it is collected.
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def main() -> None:
     # Searching torch's many objects for cycles, while importing and again at exit, takes a sixth
     # of a short command's time.
     gc.set_threshold(5000, 10, 100)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     _keep_names_whole()
     try:
         app(prog_name="sril")
