@@ -121,6 +121,4 @@ def _resized_crop(
     x = x + ((1 - width) * (2 * left - 1))[:, None, None]
     y = y + ((1 - height) * (2 * top - 1))[:, None, None]
     grid = torch.stack(torch.broadcast_tensors(x, y), dim=-1)
-    # Clamping to the outer pixels' centres is border padding, which MPS lacks before torch 2.13.
-    inside = grid.clamp(-1 + 1 / side, 1 - 1 / side)
-    return F.grid_sample(as_images(pixels), inside, align_corners=False)
+    return F.grid_sample(as_images(pixels), grid, padding_mode="border", align_corners=False)
