@@ -3,12 +3,8 @@
 import pytest
 import torch
 from support import labelled, quick_learner, same_tensors, tensors
-from test_stages import small_network
 
 from sril.networks.cifar_resnet import CifarResNet
-from sril.networks.heads import LinearHead
-from sril.parts.turned_classes import TurnedClasses
-from sril.training.objective import Batch
 
 
 def after_a_first_task(**changes):
@@ -49,16 +45,3 @@ def test_only_training_sees_windows(size, side, monkeypatch):
     )
     after_a_first_task(crop="window", training_size=size)
     assert seen == {(True, side), (False, 16)}
-
-
-def test_each_turn_of_a_class_is_a_class_of_its_own():
-    network = small_network()
-    objective = TurnedClasses(network, LinearHead(network.backbone.width), share=0.75).eval()
-    images, labels = torch.rand(4, 3, 16, 16), torch.tensor([0, 1, 0, 1])
-    shown = torch.stack([image.rot90(turn, (1, 2)) for turn, image in enumerate(images)])
-    output, classes = network(shown), network.head.classes
-    logits = torch.cat(
-        [output.logits[:, :classes], objective.spare(output.embedding)[:, : 3 * classes]], 1
-    )
-    expected = torch.nn.functional.cross_entropy(logits, labels + classes * torch.arange(4))
-    torch.testing.assert_close(objective(Batch(images, labels))["loss"], expected)

@@ -19,7 +19,6 @@ from sril.networks.random_features import Cells, RandomFeatures, RandomFeaturesT
 from sril.parts.closed_form.class_statistics import ClassStatistics
 from sril.parts.closed_form.samples import Samples
 from sril.parts.embedding_cache import EmbeddingCache
-from sril.parts.turned_classes import TurnedClasses
 from sril.parts.validation import Validation
 from sril.training.objective import Objective
 from sril.training.randomness import generator
@@ -35,7 +34,6 @@ class RandomDiscriminantSettings(RehearsalSettings):
     proxies: Literal[1] = 1
     head_scale: float = Field(10.0, gt=0)
     learn_head_scale: bool = False
-    turned_share: float = Field(0.0, ge=0, le=0.75)
     random_features: int = Field(4096, ge=2, le=20_000)
     discriminant_scale: float = Field(5.0, gt=0)
 
@@ -61,7 +59,7 @@ class RandomDiscriminant(Rehearsal):
         if self.settings.imprint_first_task:
             embeddings = task.embed(FinalEmbedding(self.network.backbone), task.images)
             imprint_means(self.network, task, embeddings, task.images.labels)
-        task.train(self.main_stage(task, self._first_objective()))
+        task.train(self.main_stage(task, Objective(self.network)))
         self._draw_features(task)
         self.add_statistics(task, EmbeddingCache(task, self.encoder(), task.images, keep=False))
 
@@ -90,12 +88,6 @@ class RandomDiscriminant(Rehearsal):
         self.statistics.keep_classes(torch.from_numpy(new_label_of >= 0))
         self.refit()
         return super().forget(new_label_of, photos, task)
-
-    def _first_objective(self) -> Objective:
-        if not self.settings.turned_share:
-            return Objective(self.network)
-        spare = self.make_head(self.network.backbone.width)
-        return TurnedClasses(self.network, spare, self.settings.turned_share)
 
     def _draw_features(self, task: Task) -> None:
         examples = task.images[:: -(-len(task.images) // _IMAGES_FOR_SCALE)]
