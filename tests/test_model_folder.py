@@ -238,6 +238,14 @@ def test_a_stored_model_gains_the_whitened_cosine_at_its_next_update():
     assert learner.evaluate(*labelled({"bee": 20}, draw=1)).accuracy > 80
 
 
+def test_a_stored_square_scatter_learns_on_as_it_did():
+    learner = reopened(shutil.copytree(STORED / "format-2/sril-analytic", "model"))
+    learner.learn(*labelled({"bee": 4}))
+    guesses = learner.predict(labelled({"cat": 1, "ant": 1, "bee": 1}, draw=5)[0])
+    # What the release that stored it gives.
+    assert [each.score for each in guesses] == pytest.approx([0.9979, 0.962, 0.9984], abs=1e-3)
+
+
 NAMES = json.loads((STORED / "format-1/tensor_names.json").read_text())
 
 

@@ -31,7 +31,7 @@ def test_the_size_of_later_tasks_does_not_matter():
     at_once.learn(*labelled(dict.fromkeys("cde", 8)))
     for name in "cde":
         singly.learn(*labelled({name: 8}))
-    one, other = (tensors(each)["method.statistics.scatter"] for each in (at_once, singly))
+    one, other = (tensors(each)["method.statistics.triangle"] for each in (at_once, singly))
     torch.testing.assert_close(one, other, atol=1e-3, rtol=1e-3)
 
 

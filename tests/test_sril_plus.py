@@ -8,6 +8,7 @@ from sril.experiments.recipe import load_recipe
 from sril.networks.catalogue import new_backbone
 from sril.networks.random_features import Cells
 from sril.parts.closed_form.class_statistics import ClassStatistics
+from sril.parts.closed_form.triangle import unpacked
 
 
 def statistics_of(rows, labels, parts=1):
@@ -29,7 +30,7 @@ def test_statistics_by_hand():
     statistics = statistics_of(rows, labels, parts=3)
     assert statistics.counts.tolist() == [2, 1]
     assert statistics.means.tolist() == [[1, 1], [5, 1]]
-    torch.testing.assert_close(statistics.scatter, torch.full((2, 2), 2.0))
+    torch.testing.assert_close(unpacked(statistics.triangle), torch.full((2, 2), 2.0))
 
 
 def test_at_its_mean_a_class_lies_scale_above_the_average_logit():
@@ -66,7 +67,7 @@ def test_statistics_follow_a_drift_that_is_seen_on_other_classes_alone(monkeypat
     carried, exact, seen = statistics_of(rows, labels), statistics_of(moved, labels), labels >= 2
     carried.carry(zip(rows[seen].chunk(3), moved[seen].chunk(3), strict=True))
     torch.testing.assert_close(carried.means, exact.means, atol=0.2, rtol=0)
-    torch.testing.assert_close(carried.scatter / 4000, exact.scatter / 4000, atol=0.08, rtol=0)
+    torch.testing.assert_close(carried.triangle / 4000, exact.triangle / 4000, atol=0.08, rtol=0)
 
 
 def changed_by_a_second_task(method):

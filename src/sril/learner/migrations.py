@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sril.learner.acceptance import Checks
+from sril.parts.closed_form.triangle import packed
 
 Entry = dict[str, Any]
 Tensors = dict[str, Tensor]
@@ -64,6 +65,11 @@ def _add_paths_and_checks(entry: Entry, tensors: Tensors) -> None:
     tensors.update(Checks().state_dict(prefix="checks."))
 
 
+def _pack_the_scatter(entry: Entry, tensors: Tensors) -> None:
+    if "method.statistics.scatter" in tensors:
+        tensors["method.statistics.triangle"] = packed(tensors.pop("method.statistics.scatter"))
+
+
 _STEPS = [
     # From format 1 to 2.
     [
@@ -73,4 +79,6 @@ _STEPS = [
         _add_paths_and_checks,
         _keep_the_discriminants_familiarity,
     ],
+    # From format 2 to 3.
+    [_pack_the_scatter],
 ]

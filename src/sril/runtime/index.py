@@ -10,7 +10,7 @@ from typing import Any
 from sril.errors import SrilError
 
 FORMAT = "sril-model"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 INDEX = "model.json"
 LOCK = ".sril-lock"
 TENSOR_FILE = re.compile(r"sril-[0-9a-f]{32}\.safetensors")

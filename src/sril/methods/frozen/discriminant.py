@@ -14,6 +14,7 @@ from sril.networks.classifiers import Classifier, Discriminant
 from sril.parts.closed_form.covariance import Moments
 from sril.parts.closed_form.discriminant import fitter, sum_up
 from sril.parts.closed_form.samples import Samples
+from sril.parts.closed_form.triangle import packed, unpacked
 from sril.parts.validation import Validation
 from sril.training.task import Task
 
@@ -39,16 +40,14 @@ class RunningTotals(nn.Module):
     def of_all(self, samples: Samples) -> tuple[Moments, Tensor]:
         """The moments and the scatter of `samples`, which must be all the stored embeddings."""
         width = samples.width
-        scatter, lower = np.zeros((width, width), np.float32), np.tri(width, dtype=bool)
-        if len(self.triangle):
-            scatter[lower] = scatter.T[lower] = self.triangle.numpy()
+        scatter = unpacked(self.triangle) if len(self.triangle) else torch.zeros(width, width)
         moments = Moments(self.counts, self.means.view(-1, width)).grown(samples.classes)
         waiting = samples.where(samples.rows.numpy() >= int(self.counts.sum()))
-        moments = sum_up(waiting, moments, torch.from_numpy(scatter))
+        moments = sum_up(waiting, moments, scatter)
         if len(waiting) > _MOST_PHOTOS_UNSUMMED:
             self.counts, self.means = moments.counts, moments.means.clone()
-            self.triangle = torch.from_numpy(scatter[lower])
-        return moments, torch.from_numpy(scatter)
+            self.triangle = packed(scatter)
+        return moments, scatter
 
 
 class DiscriminantSettings(FrozenSettings):

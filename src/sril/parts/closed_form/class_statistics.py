@@ -9,6 +9,7 @@ from sril.networks.classifiers import Linear
 from sril.parts.closed_form.covariance import FactoredScatter, Moments
 from sril.parts.closed_form.discriminant import discriminant
 from sril.parts.closed_form.ridge import solve_ridge
+from sril.parts.closed_form.triangle import packed, unpacked
 
 _PENALTY_FOR_A_FEATURE_AN_IMAGE = 0.3
 _LEAST_PENALTY = 0.01
@@ -19,8 +20,8 @@ _TINY = 1e-8
 class ClassStatistics(nn.Module):
     counts: Tensor
     means: Tensor
-    scatter: Tensor
-    """The sum of each feature row's outer product, about its class's mean."""
+    triangle: Tensor
+    """The scatter, packed: the sum of each feature row's outer product, about its class's mean."""
 
     def __init__(self, width: int, views: int = 1) -> None:
         """Each image is added as `views` rows: itself, and perhaps its mirror image."""
@@ -28,12 +29,16 @@ class ClassStatistics(nn.Module):
         self.views = views
         self.register_buffer("counts", torch.zeros(0))
         self.register_buffer("means", torch.zeros(0, width))
-        self.register_buffer("scatter", torch.zeros(0, 0))
+        self.register_buffer("triangle", torch.zeros(0))
+
+    @property
+    def width(self) -> int:
+        return self.means.shape[1]
 
     def grow(self, classes: int) -> None:
         self.counts, self.means = Moments(self.counts, self.means).grown(classes)
-        if not len(self.scatter):
-            self.scatter = torch.zeros(self.means.shape[1], self.means.shape[1])
+        if not len(self.triangle):
+            self.triangle = torch.zeros(self.width * (self.width + 1) // 2)
 
     def keep_classes(self, kept: Tensor) -> None:
         self.counts, self.means = self.counts[kept], self.means[kept]
@@ -42,7 +47,7 @@ class ClassStatistics(nn.Module):
         (self.counts, self.means), rows = Moments(self.counts, self.means).added(features, labels)
         # NumPy sees that this product is symmetric, and does half the work.
         array = rows.numpy()
-        self.scatter += torch.from_numpy(array.T @ array)
+        self.triangle += packed(torch.from_numpy(array.T @ array))
 
     def carry(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
         """Move to a new feature space, given some images' features before and after.
@@ -50,7 +55,7 @@ class ClassStatistics(nn.Module):
         Their change is regressed on the old features. What that leaves unexplained is noise,
         which widens the scatter.
         """
-        width, origin = len(self.scatter), self.means.mean(0)
+        width, origin = self.width, self.means.mean(0)
         inputs, cross, changes = (torch.zeros(width, width) for _ in range(3))
         input_sum, change_sum, count = torch.zeros(width), torch.zeros(width), 0
         for before, after in pairs:
@@ -70,7 +75,8 @@ class ClassStatistics(nn.Module):
         unexplained = changes.addmm_(cross.T, slopes, alpha=-1)
         slopes.diagonal().add_(1)
         noise = float(self.counts.sum()) / count
-        self.scatter = unexplained.addmm_(slopes.T, self.scatter @ slopes, beta=noise)
+        scatter = unexplained.addmm_(slopes.T, unpacked(self.triangle) @ slopes, beta=noise)
+        self.triangle = packed(scatter)
 
     def discriminant(self, scale: float) -> Linear:
         """The discriminant's logits, on a scale that is the same on any data.
@@ -78,9 +84,11 @@ class ClassStatistics(nn.Module):
         At a class's mean, its own logit lies `scale` above the average logit.
         """
         rows = Moments(self.counts, self.means)
-        penalty = _PENALTY_FOR_A_FEATURE_AN_IMAGE * len(self.scatter) / float(self.counts.sum())
+        penalty = _PENALTY_FOR_A_FEATURE_AN_IMAGE * self.width / float(self.counts.sum())
         penalty = max(penalty, _LEAST_PENALTY)
-        factored = FactoredScatter.of(self.scatter, rows.freedom, penalty / (1 + penalty))
+        factored = FactoredScatter.of(
+            unpacked(self.triangle), rows.freedom, penalty / (1 + penalty)
+        )
         # An image's views are one sample, so a small class still counts as small.
         fitted = discriminant(Moments(self.counts / self.views, self.means), factored.whitening())
         offsets = self.means - self.means.mean(0)
