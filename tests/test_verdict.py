@@ -118,6 +118,15 @@ def test_held_out_photos_are_never_trained_on():
     assert len(torch.cat([trained, held]).unique(dim=0)) == len(trained) + len(held) == 40
 
 
+@pytest.mark.parametrize(
+    ("method", "would_help"), [("finetune", False), ("sril-analytic", False), ("replay", True)]
+)
+def test_more_photos_are_asked_for_only_if_they_would_be_measured(method, would_help):
+    verdict = quick_learner(method).learn(*labelled({"a": 2, "b": 2}))
+    assert verdict.unmeasured_classes == ["a", "b"]
+    assert ("add more photos" in str(verdict)) == would_help
+
+
 def test_what_cannot_be_measured_is_said_and_does_not_pass_a_guard():
     learner = quick_learner("finetune")
     assert "not measured" in str(learner.learn(*labelled({"a": 10, "b": 10})))

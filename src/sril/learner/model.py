@@ -207,6 +207,7 @@ class Model(nn.Module):
             relabelled=len(moves),
             threshold=self.record.threshold.model_dump() if self.record.threshold else None,
             calibrated=self._calibration(index).photos > 0,
+            measurable=validation is not None or self.method.can_validate(task.classes),
             could_adapt=not self.method.trains_weights,
             task=facts.get("task"),
             other_tasks=0 if self.method.keeps_tasks_apart else max(len(known_tasks) - 1, 0),

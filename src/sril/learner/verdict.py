@@ -14,6 +14,10 @@ ENOUGH_PHOTOS = 5
 _LEAST_COLLAPSE = 20
 _LOSSES_SHOWN = 5
 _UNCALIBRATED = "With too few photos to calibrate on, scores are rough and nothing is unknown."
+_NOT_MEASURABLE = (
+    "Accuracy is not measured, since this model's settings set no photos aside. "
+    "Scores are rough and nothing is unknown. Use `evaluate` on other photos."
+)
 _ADAPT_BELOW = 97
 _ADAPT = "If classes look alike, `rebuild --method sril` may do better, after minutes of training."
 Interval = tuple[float, float]
@@ -70,6 +74,8 @@ class Verdict:
     small_classes: list[str] = field(default_factory=list)
     """Measured and not weak, but taught from too few photos for that to mean much."""
     unmeasured_classes: list[str] = field(default_factory=list)
+    measurable: bool = True
+    """False if the method sets no photos aside, however many it is given."""
     calibrated: bool = False
     could_adapt: bool = False
     """Whether the network is frozen, so that training it might mend the mistakes."""
@@ -117,6 +123,7 @@ class Verdict:
             *([_ADAPT] if self._is_worth_adapting() else []),
             *([] if self.calibrated else [_UNCALIBRATED]),
         ]
+        lines = lines if self.measurable else [_NOT_MEASURABLE]
         return lines + (Threshold.parse(self.threshold).lines() if self.threshold else [])
 
     def _is_worth_adapting(self) -> bool:

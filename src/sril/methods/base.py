@@ -96,6 +96,10 @@ class Method(nn.Module):
         """Learn `task`, and return the outputs on photos that it was not fitted on, if any."""
         raise NotImplementedError
 
+    def can_validate(self, classes: int) -> bool:
+        """Whether `learn` would return a `Validation`, given photos enough."""
+        return True
+
     def forget(self, new_label_of: np.ndarray, photos: set[bytes], task: Task) -> Validation | None:
         """Drop `photos` and the classes whose new label is -1. `task` brings no images."""
         for part in self.parts():

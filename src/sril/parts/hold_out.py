@@ -64,12 +64,16 @@ def validate(
     return Validation.of(classifier, task.embed(encoder, held), keys, labels)
 
 
+def room_to_hold_out(wanted: int, quota: int) -> int:
+    """`wanted` photos of a class, within a fifth of its `quota` of stored images."""
+    return min(wanted, int(_LARGEST_SHARE * quota))
+
+
 class HeldOut(Memory):
     """Held-out photos that are kept, so that each update is judged on the old classes too."""
 
     def take_from(self, task: Task, backbone: Backbone | Tensor, wanted: int, quota: int) -> None:
-        """Keep `wanted` photos of each class, within a fifth of its `quota` of stored images."""
-        each = np.full(task.classes, min(wanted, int(_LARGEST_SHARE * quota)))
+        each = np.full(task.classes, room_to_hold_out(wanted, quota))
         kept = trimmed(self.images, each)
         missing = each - np.bincount(kept.labels, minlength=task.classes)
         self.store(kept + hold_out(task, backbone, missing))

@@ -20,7 +20,7 @@ from sril.networks.sharing import snapshot
 from sril.parts.closed_form.discriminant import fit_discriminant
 from sril.parts.closed_form.samples import Samples
 from sril.parts.heads import HeadSettings
-from sril.parts.hold_out import HeldOut, validate
+from sril.parts.hold_out import HeldOut, room_to_hold_out, validate
 from sril.parts.increment import Increment
 from sril.parts.memory import Memory, MemorySettings, herd, trimmed
 from sril.parts.validation import Validation
@@ -158,6 +158,9 @@ class Rehearsal(Method):
             self.train_task(task)
             self.update_memory(task)
         return self.refit_and_validate(task)
+
+    def can_validate(self, classes: int) -> bool:
+        return room_to_hold_out(self.settings.holdout, self.settings.quota(classes)) > 0
 
     def update_memory(self, task: Task) -> None:
         self.memory.store(self.exemplars(task))
