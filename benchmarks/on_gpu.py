@@ -53,6 +53,7 @@ def jobs(data: Path | None, rehearsing: bool) -> list[Job]:
         Job("step", [str(ROOT / "benchmarks/training_step.py"), *timing.split()]),
         sril("paper-nme", f"run cifar100-b50-5tasks {NME_HEAD}"),
         *(sril(f"record-{order}", f"run cifar100-record --order {order}") for order in range(3)),
+        *(sril(f"compact-{order}", f"run cifar100-compact --order {order}") for order in range(3)),
         tests("all-tests", "tests", "--tb=short"),
         sril("table1-sril", "sweep table1 --method sril" + (" --order 0" if rehearsing else "")),
         sril("table1", "sweep table1" + narrowed),

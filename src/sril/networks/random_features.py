@@ -9,7 +9,6 @@ from sril.networks.encoders import FinalEmbedding
 
 _MAPS = 3
 _CELLS_ACROSS = 4
-_CELL_THRESHOLD = 0.5
 _CELL_GAIN = 2
 
 
@@ -36,15 +35,16 @@ class Cells(FinalEmbedding):
 
 
 class RandomFeatures(nn.Module):
-    """Half read the whole layout. Half read one cell at a time, wherever it lies."""
+    """`cell_share` of them read one cell at a time, wherever it lies. The rest read the layout."""
 
     centre: Tensor
     spread: Tensor
     of_layout: Tensor
     of_cell: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, cell_share: float, cell_threshold: float) -> None:
         super().__init__()
+        self.cell_share, self.cell_threshold = cell_share, cell_threshold
         for name in ("centre", "spread", "of_layout", "of_cell"):
             self.register_buffer(name, torch.zeros(0))
 
@@ -54,9 +54,9 @@ class RandomFeatures(nn.Module):
         spread, self.centre = torch.std_mean(cells, (0, 2, 3), keepdim=True)
         # A channel that these images leave flat must not be magnified without bound.
         self.spread = spread.clamp(min=0.05 * float(spread.mean()) + 1e-6)
-        channels = cells.shape[1]
-        self.of_layout = torch.randn(4 * channels, count - count // 2, generator=random)
-        self.of_cell = torch.randn(channels, count // 2, generator=random)
+        channels, by_cell = cells.shape[1], int(count * self.cell_share)
+        self.of_layout = torch.randn(4 * channels, count - by_cell, generator=random)
+        self.of_cell = torch.randn(channels, by_cell, generator=random)
 
     def layout(self, cells: Tensor) -> Tensor:
         """The standardised mean of each quadrant."""
@@ -66,7 +66,7 @@ class RandomFeatures(nn.Module):
     def forward(self, cells: Tensor) -> Tensor:
         whole = (unit(self.layout(cells)) @ self.of_layout).relu()
         each = unit(self._standardised(cells).flatten(2).mT) @ self.of_cell
-        excess = each.clamp(min=_CELL_THRESHOLD).mean(1) - _CELL_THRESHOLD
+        excess = each.clamp(min=self.cell_threshold).mean(1) - self.cell_threshold
         return torch.cat([whole, _CELL_GAIN * excess], 1)
 
     def _standardised(self, cells: Tensor) -> Tensor:

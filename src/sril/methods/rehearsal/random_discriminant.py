@@ -35,6 +35,8 @@ class RandomDiscriminantSettings(RehearsalSettings):
     head_scale: float = Field(10.0, gt=0)
     learn_head_scale: bool = False
     random_features: int = Field(4096, ge=2, le=20_000)
+    cell_share: float = Field(0.5, ge=0, le=1)
+    cell_threshold: float = Field(0.5, ge=-2, le=2)
     discriminant_scale: float = Field(5.0, gt=0)
 
     pretrained_defaults: ClassVar[dict[str, Any]] = {"imprint_first_task": True, "first_muon": 0.0}
@@ -47,7 +49,7 @@ class RandomDiscriminant(Rehearsal):
 
     def __init__(self, settings: RandomDiscriminantSettings, backbone: Backbone) -> None:
         super().__init__(settings, backbone)
-        self.features = RandomFeatures()
+        self.features = RandomFeatures(settings.cell_share, settings.cell_threshold)
         self.statistics = ClassStatistics(settings.random_features, len(settings.views()))
         self.fitted = Linear(torch.zeros(0, settings.random_features), torch.zeros(0))
 
