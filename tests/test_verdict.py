@@ -127,6 +127,13 @@ def test_more_photos_are_asked_for_only_if_they_would_be_measured(method, would_
     assert ("add more photos" in str(verdict)) == would_help
 
 
+@pytest.mark.parametrize(("method", "task"), [("l2p", None), ("task-finetune", "fruit")])
+@pytest.mark.parametrize("holdout", [0, 3])
+def test_more_photos_are_not_asked_for_when_none_are_held_out(method, task, holdout):
+    verdict = quick_learner(method, holdout=holdout).learn(*labelled({"a": 2, "b": 2}), task=task)
+    assert ("add more photos" in str(verdict)) == bool(holdout)
+
+
 def test_what_cannot_be_measured_is_said_and_does_not_pass_a_guard():
     learner = quick_learner("finetune")
     assert "not measured" in str(learner.learn(*labelled({"a": 10, "b": 10})))

@@ -117,14 +117,16 @@ class Verdict:
         return [learned, *self.findings(), *([others] if self.other_tasks else [])]
 
     def findings(self) -> list[str]:
-        lines = [
+        threshold = Threshold.parse(self.threshold).lines() if self.threshold else []
+        if not self.measurable:
+            return [_NOT_MEASURABLE, *threshold]
+        return [
             *self._accuracies(),
             *self._doubts(),
             *([_ADAPT] if self._is_worth_adapting() else []),
             *([] if self.calibrated else [_UNCALIBRATED]),
+            *threshold,
         ]
-        lines = lines if self.measurable else [_NOT_MEASURABLE]
-        return lines + (Threshold.parse(self.threshold).lines() if self.threshold else [])
 
     def _is_worth_adapting(self) -> bool:
         lowest = min(

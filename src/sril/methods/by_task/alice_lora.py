@@ -83,6 +83,10 @@ class AliceLora(Alice):
         self._fit(index)
         return self.validate_task(index)
 
+    def can_validate(self, classes: int) -> bool:
+        """It cross-validates, and so needs no held-out photos."""
+        return True
+
     def forget(self, new_label_of: np.ndarray, photos: set[bytes], task: Task) -> Validation | None:
         before = [stored.stored_embeddings for stored in self.archive]
         super().forget(new_label_of, photos, task)

@@ -173,6 +173,9 @@ class TaskMethod(Method):
         found = validate(task, encoder, classifiers["cnn"], held)
         return found and found._replace(predicted=self.labels_of(index)[found.predicted])
 
+    def can_validate(self, classes: int) -> bool:
+        return self.settings.holdout > 0
+
     def forget(self, new_label_of: np.ndarray, photos: set[bytes], task: Task) -> Validation | None:
         kept = torch.from_numpy(np.flatnonzero(new_label_of >= 0))
         self.network.head.keep_classes(kept)

@@ -116,6 +116,9 @@ class Pretrained(Method):
         self.train_task(task)
         return self.refit_and_validate(task)
 
+    def can_validate(self, classes: int) -> bool:
+        return self.settings.holdout > 0
+
     def forget(self, new_label_of: np.ndarray, photos: set[bytes], task: Task) -> Validation | None:
         super().forget(new_label_of, photos, task)
         for head in self.children():
