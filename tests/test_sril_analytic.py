@@ -1,12 +1,19 @@
 """`sril-analytic`: one trained task, and closed form from then on."""
 
+import math
+
+import numpy as np
 import pytest
 import torch
 from support import labelled, quick_learner, same_tensors, tensors
+from torch.distributions import MultivariateNormal
 
 import sril
 from sril.networks.cifar_resnet import CifarResNet
+from sril.networks.classifiers import Quadratic
 from sril.networks.random_features import RandomFeatures
+from sril.parts.closed_form.gaussians import ClassGaussians
+from sril.runtime import Classifier
 
 
 def after_a_first_task(**changes):
@@ -48,11 +55,51 @@ def test_any_share_of_the_features_may_read_cells(share, by_cell):
 
 
 def test_a_cell_feature_is_the_mean_excess_over_the_threshold():
-    features = RandomFeatures(cell_share=1, cell_threshold=0.25)
+    features = RandomFeatures(cell_share=1, cell_threshold=0.25, patch_share=0)
     features.centre, features.spread = torch.zeros(1), torch.ones(1)
     features.of_layout, features.of_cell = torch.zeros(4, 0), torch.ones(1, 1)
     cells = torch.tensor([1.0, -1]).repeat(8).view(1, 1, 4, 4)
     assert features(cells).tolist() == [[2 * 0.75 / 2]]
+
+
+def test_a_patch_feature_is_the_mean_excess_over_the_nine_patches():
+    features = RandomFeatures(cell_share=0, cell_threshold=0.25, patch_share=0.5)
+    features.centre, features.spread = torch.zeros(1), torch.ones(1)
+    features.of_layout, features.of_cell = torch.eye(4)[:, [0, 0]], torch.zeros(1, 0)
+    cells = torch.zeros(1, 1, 4, 4)
+    cells[0, 0, 1, 1] = 3  # The first corner of one patch, in the first quadrant.
+    assert features(cells)[0].tolist() == pytest.approx([1, 2 * 0.75 / 9])
+
+
+def test_the_quadratic_logits_are_gaussian_log_likelihoods():
+    random = torch.Generator().manual_seed(0)
+    means, roots, rows = (
+        torch.randn(*size, generator=random) for size in ((3, 4), (3, 4, 9), (5, 4))
+    )
+    covariances, directions = roots @ roots.mT, torch.nn.functional.normalize(rows)
+    expected = MultivariateNormal(means, covariances).log_prob(directions[:, None])
+    constant = 4 / 2 * math.log(2 * math.pi)
+    torch.testing.assert_close(Quadratic(means, covariances).logits(rows) - constant, expected)
+
+
+def test_a_small_class_takes_the_covariance_of_all_classes():
+    gaussians = ClassGaussians(1)
+    gaussians.add(torch.tensor([[-3.0], [3], [7]]), np.array([0, 0, 1]), classes=2)
+    shared = 1.01 * 18 / 3
+    expected = [(18 + 2 * shared) / 4, 2 * shared / 3]
+    assert gaussians.covariances(prior_rows=2).flatten().tolist() == pytest.approx(expected)
+
+
+def test_patches_and_the_quadratic_term_are_stored_forgotten_and_exported():
+    learner = after_a_first_task(patch_share=0.5, quadratic_share=0.03)
+    learner.learn(*labelled({"c": 8, "d": 1}))
+    learner.save("model")
+    stored, (photos, names) = sril.load("model"), labelled(dict.fromkeys("bcd", 4), draw=1)
+    stored.forget(["a"])
+    assert len(tensors(stored)["method.gaussians.means"]) == 3
+    stored.export("model.onnx")
+    for model in (stored, Classifier("model.onnx")):
+        assert [each.label for each in model.predict(photos)] == list(names)
 
 
 @pytest.mark.parametrize(("size", "side"), [(None, 12), (10, 10)])

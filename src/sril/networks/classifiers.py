@@ -193,3 +193,26 @@ class Mahalanobis(_Fitted):
             along = (embedding @ axes.flatten(0, 1).T).unflatten(1, axes.shape[:2])
             explained.append((along - (axes @ means[..., None])[..., 0]).square().sum(2))
         return torch.cat(explained, 1) - plain - (weighted * self.means).sum(1)
+
+
+class Quadratic(_Fitted):
+    """The log-likelihood of the embedding's direction under each class's own Gaussian."""
+
+    whitenings: Tensor
+    """(classes, width, width): the inverse of each covariance's Cholesky factor."""
+    centres: Tensor
+    """(classes, width): each mean, whitened."""
+    biases: Tensor
+
+    def __init__(self, means: Tensor, covariances: Tensor) -> None:
+        whitenings = torch.linalg.cholesky(covariances).inverse()
+        super().__init__(
+            whitenings=whitenings,
+            centres=(whitenings @ means[..., None])[..., 0],
+            biases=whitenings.diagonal(dim1=1, dim2=2).log().sum(1),
+        )
+
+    def logits(self, embedding: Tensor) -> Tensor:
+        whitened = unit(embedding) @ self.whitenings.flatten(0, 1).T
+        offsets = whitened.unflatten(1, self.centres.shape) - self.centres
+        return self.biases - offsets.square().sum(2) / 2

@@ -35,16 +35,22 @@ class Cells(FinalEmbedding):
 
 
 class RandomFeatures(nn.Module):
-    """`cell_share` of them read one cell at a time, wherever it lies. The rest read the layout."""
+    """`cell_share` of them read one cell at a time, and are averaged over the grid.
+
+    The rest read 2 x 2 values of each channel. `patch_share` of those read every patch of four
+    neighbouring cells, and are averaged too. The others read the layout.
+    """
 
     centre: Tensor
     spread: Tensor
     of_layout: Tensor
+    """(4 * channels, features), with the patches' columns last."""
     of_cell: Tensor
 
-    def __init__(self, cell_share: float, cell_threshold: float) -> None:
+    def __init__(self, cell_share: float, cell_threshold: float, patch_share: float) -> None:
         super().__init__()
         self.cell_share, self.cell_threshold = cell_share, cell_threshold
+        self.patch_share = patch_share
         for name in ("centre", "spread", "of_layout", "of_cell"):
             self.register_buffer(name, torch.zeros(0))
 
@@ -64,10 +70,18 @@ class RandomFeatures(nn.Module):
         return F.avg_pool2d(self._standardised(cells).contiguous(), _CELLS_ACROSS // 2).flatten(1)
 
     def forward(self, cells: Tensor) -> Tensor:
-        whole = (unit(self.layout(cells)) @ self.of_layout).relu()
-        each = unit(self._standardised(cells).flatten(2).mT) @ self.of_cell
-        excess = each.clamp(min=self.cell_threshold).mean(1) - self.cell_threshold
-        return torch.cat([whole, _CELL_GAIN * excess], 1)
+        standardised, columns = self._standardised(cells), self.of_layout.shape[1]
+        by_layout = columns - int(columns * self.patch_share)
+        features = [(unit(self.layout(cells)) @ self.of_layout[:, :by_layout]).relu()]
+        if by_layout < columns:
+            patches = F.unfold(standardised, 2)
+            features.append(self._mean_excess(patches, self.of_layout[:, by_layout:]))
+        return torch.cat([*features, self._mean_excess(standardised.flatten(2), self.of_cell)], 1)
+
+    def _mean_excess(self, places: Tensor, projection: Tensor) -> Tensor:
+        """`places` is (sample, value, place). The excess is over `cell_threshold`."""
+        each = unit(places.mT) @ projection
+        return _CELL_GAIN * (each.clamp(min=self.cell_threshold).mean(1) - self.cell_threshold)
 
     def _standardised(self, cells: Tensor) -> Tensor:
         return (cells - self.centre) / self.spread

@@ -17,10 +17,10 @@ from sril.networks.heads import Head, LinearHead
 from sril.networks.sharing import freeze
 from sril.networks.steering import Steered, Steering
 from sril.parts.base import Preset
+from sril.parts.closed_form.gaussians import ClassMeans
 from sril.parts.hold_out import HeldOut, validate
 from sril.parts.memory import UNLIMITED, trimmed
 from sril.parts.pretrained.alignment import head_alone, taught_rows_stage
-from sril.parts.pretrained.gaussians import ClassMeans
 from sril.parts.pretrained.local import LocalCrossEntropy, grown, has_rivals
 from sril.parts.validation import Validation
 from sril.training.augment import Crop

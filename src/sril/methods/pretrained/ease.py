@@ -15,7 +15,7 @@ from sril.networks.classifiers import Classifier, NearestMean
 from sril.networks.heads import CosineHead
 from sril.networks.sharing import freeze
 from sril.networks.steering import SideBySide
-from sril.parts.pretrained.gaussians import PerClass
+from sril.parts.closed_form.gaussians import PerClass
 from sril.parts.pretrained.local import grown, has_rivals
 from sril.training.task import Task
 

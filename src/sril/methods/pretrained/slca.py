@@ -15,9 +15,9 @@ from sril.networks.classifiers import Classifier, TrainedHead
 from sril.networks.encoders import FinalEmbedding
 from sril.networks.heads import Head, LinearHead
 from sril.networks.steering import Steering
+from sril.parts.closed_form.gaussians import ClassGaussians
 from sril.parts.optimisation import Share
 from sril.parts.pretrained.alignment import NormalisedLogits, equally_many, head_alone
-from sril.parts.pretrained.gaussians import ClassGaussians
 from sril.parts.pretrained.local import grown, has_rivals
 from sril.training.optimiser import Optimiser
 from sril.training.stage import Decay, Schedule, Stage

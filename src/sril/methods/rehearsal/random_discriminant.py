@@ -37,6 +37,7 @@ class RandomDiscriminantSettings(RehearsalSettings):
     random_features: int = Field(4096, ge=2, le=20_000)
     cell_share: float = Field(0.5, ge=0, le=1)
     cell_threshold: float = Field(0.5, ge=-2, le=2)
+    patch_share: float = Field(0.0, ge=0, le=1)
     discriminant_scale: float = Field(5.0, gt=0)
 
     pretrained_defaults: ClassVar[dict[str, Any]] = {"imprint_first_task": True, "first_muon": 0.0}
@@ -49,7 +50,9 @@ class RandomDiscriminant(Rehearsal):
 
     def __init__(self, settings: RandomDiscriminantSettings, backbone: Backbone) -> None:
         super().__init__(settings, backbone)
-        self.features = RandomFeatures(settings.cell_share, settings.cell_threshold)
+        self.features = RandomFeatures(
+            settings.cell_share, settings.cell_threshold, settings.patch_share
+        )
         self.statistics = ClassStatistics(settings.random_features, len(settings.views()))
         self.fitted = Linear(torch.zeros(0, settings.random_features), torch.zeros(0))
 
@@ -71,8 +74,11 @@ class RandomDiscriminant(Rehearsal):
     def add_statistics(self, task: Task, images: EmbeddingCache) -> None:
         self.statistics.grow(task.classes)
         for rows, labels in images.parts(self.settings.views()):
-            self.statistics.add(rows[:, : self.settings.random_features], labels)
+            self.add_rows(rows, labels, task.classes)
         self.refit()
+
+    def add_rows(self, rows: Tensor, labels: Tensor, classes: int) -> None:
+        self.statistics.add(rows[:, : self.settings.random_features], labels)
 
     def refit(self) -> None:
         self.fitted = self.statistics.discriminant(self.settings.discriminant_scale)

@@ -9,6 +9,8 @@ from sril.data.images import rows_by_class
 from sril.parts.base import Part
 
 _ADDED_VARIANCE = 1e-4
+_ADDED_SHARE = 0.01
+_TINY = 1e-8
 
 
 class PerClass(Part):
@@ -65,6 +67,13 @@ class ClassGaussians(ClassMeans):
         factor = torch.linalg.qr(rows, "r").R
         self.factors[label] = F.pad(factor, (0, 0, 0, len(mean) - len(factor)))
         super().add_to_class(label, embeddings)
+
+    def covariances(self, prior_rows: int) -> Tensor:
+        """Each class's, as if it had that many more rows with the covariance of all classes."""
+        scatters = self.factors.mT @ self.factors
+        shared = scatters.sum(0) / self.counts.sum()
+        shared.diagonal().add_(_ADDED_SHARE * shared.diagonal().mean() + _TINY)
+        return (scatters + prior_rows * shared) / (self.counts + prior_rows)[:, None, None]
 
     def offsets(self, label: int, samples: int) -> Tensor:
         """(samples, width): draws about zero, with the class's covariance plus `1e-4 I`."""
