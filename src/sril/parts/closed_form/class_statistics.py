@@ -9,7 +9,7 @@ from sril.networks.classifiers import Linear
 from sril.parts.closed_form.covariance import FactoredScatter, Moments
 from sril.parts.closed_form.discriminant import discriminant
 from sril.parts.closed_form.ridge import solve_ridge
-from sril.parts.closed_form.triangle import packed, unpacked
+from sril.parts.closed_form.triangle import packed, packed_gram, unpacked
 
 _PENALTY_FOR_A_FEATURE_AN_IMAGE = 0.3
 _LEAST_PENALTY = 0.01
@@ -45,9 +45,7 @@ class ClassStatistics(nn.Module):
 
     def add(self, features: Tensor, labels: Tensor) -> None:
         (self.counts, self.means), rows = Moments(self.counts, self.means).added(features, labels)
-        # NumPy sees that this product is symmetric, and does half the work.
-        array = rows.numpy()
-        self.triangle += packed(torch.from_numpy(array.T @ array))
+        self.triangle += packed_gram(rows)
 
     def carry(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
         """Move to a new feature space, given some images' features before and after.
