@@ -149,3 +149,8 @@ def test_the_export_holds_its_own_tasks_delta(vit):
     exported = onnxruntime.InferenceSession("model.onnx").run(None, {"pixels": pixels})[0]
     scores = [[dict(p.top)[c] for c in "ab"] for p in learner.predict(pixels, task="shelves")]
     np.testing.assert_allclose(exported, scores, atol=2e-3)
+
+
+def test_more_photos_are_asked_for_though_none_are_held_out(vit):
+    learner = learner_on(vit, classifier="discriminant", lora_rank=2, holdout=0)
+    assert "add more photos" in str(teach(learner, "ab", "first", each=1))
