@@ -90,8 +90,22 @@ def test_a_small_class_takes_the_covariance_of_all_classes():
     assert gaussians.covariances(prior_rows=2).flatten().tolist() == pytest.approx(expected)
 
 
-def test_patches_and_the_quadratic_term_are_stored_forgotten_and_exported():
-    learner = after_a_first_task(patch_share=0.5, quadratic_share=0.03)
+def test_half_precision_keeps_fewer_bytes_and_gives_the_same_scores():
+    photos, scores, sizes = labelled(dict.fromkeys("abc", 4), draw=1)[0], [], []
+    for half in (False, True):
+        learner = after_a_first_task(patch_share=0.5, quadratic_share=0.08, half_precision=half)
+        learner.learn(*labelled({"a": 3, "c": 8}, draw=2))
+        kept = tensors(learner)
+        names = ("features.of_cell", "features.of_layout", "gaussians.factors")
+        sizes.append(sum(kept[f"method.{name}"].nbytes for name in names))
+        scores.append([each.score for each in learner.predict(photos)])
+    assert sizes[0] == 2 * sizes[1]
+    assert scores[1] == pytest.approx(scores[0], abs=0.005)
+
+
+@pytest.mark.parametrize("half", [False, True])
+def test_patches_and_the_quadratic_term_are_stored_forgotten_and_exported(half):
+    learner = after_a_first_task(patch_share=0.5, quadratic_share=0.03, half_precision=half)
     learner.learn(*labelled({"c": 8, "d": 1}))
     learner.save("model")
     stored, (photos, names) = sril.load("model"), labelled(dict.fromkeys("bcd", 4), draw=1)

@@ -28,7 +28,12 @@ ADDED_SETTINGS: dict[str, Json] = {
     },
     "lambda_gmc": {"classifier": "cnn", "adapt_below": 100.0},
     "memory_total": {"first_muon": 0.0},
-    "discriminant_scale": {"cell_share": 0.5, "cell_threshold": 0.5, "patch_share": 0.0},
+    "discriminant_scale": {
+        "cell_share": 0.5,
+        "cell_threshold": 0.5,
+        "patch_share": 0.0,
+        "half_precision": False,
+    },
     "sril-analytic": {"quadratic_share": 0.0},
     "lambda_gfd": {"map_floor": 0.0, "replay_ratio": 0.5, "adapt_below": 100.0},
 }

@@ -23,6 +23,11 @@ def _pooled(grid: Tensor) -> Tensor:
     return (shares @ rows).movedim(3, 1)
 
 
+def _quadrants(cells: Tensor) -> Tensor:
+    # On MPS, pooling a channels-last tensor gives wrong gradients.
+    return F.avg_pool2d(cells.contiguous(), _CELLS_ACROSS // 2).flatten(1)
+
+
 def cells_of(backbone: Backbone, maps: list[Tensor]) -> Tensor:
     """The last maps pooled to one small grid, as (sample, channel, row, column)."""
     patches = (backbone.by_position(each)[:, backbone.class_tokens :] for each in maps[-_MAPS:])
@@ -47,12 +52,21 @@ class RandomFeatures(nn.Module):
     """(4 * channels, features), with the patches' columns last."""
     of_cell: Tensor
 
-    def __init__(self, cell_share: float, cell_threshold: float, patch_share: float) -> None:
+    def __init__(
+        self,
+        cell_share: float,
+        cell_threshold: float,
+        patch_share: float,
+        kept_as: torch.dtype = torch.float32,
+    ) -> None:
+        """The projections are kept as `kept_as`, and applied in float32."""
         super().__init__()
         self.cell_share, self.cell_threshold = cell_share, cell_threshold
         self.patch_share = patch_share
-        for name in ("centre", "spread", "of_layout", "of_cell"):
+        for name in ("centre", "spread"):
             self.register_buffer(name, torch.zeros(0))
+        for name in ("of_layout", "of_cell"):
+            self.register_buffer(name, torch.zeros(0, dtype=kept_as))
 
     def draw(self, examples: Tensor, count: int, random: torch.Generator) -> None:
         """`examples`, from `Cells`, give each channel's scale."""
@@ -61,22 +75,23 @@ class RandomFeatures(nn.Module):
         # A channel that these images leave flat must not be magnified without bound.
         self.spread = spread.clamp(min=0.05 * float(spread.mean()) + 1e-6)
         channels, by_cell = cells.shape[1], int(count * self.cell_share)
-        self.of_layout = torch.randn(4 * channels, count - by_cell, generator=random)
-        self.of_cell = torch.randn(channels, by_cell, generator=random)
+        kept_as = self.of_cell.dtype
+        self.of_layout = torch.randn(4 * channels, count - by_cell, generator=random).to(kept_as)
+        self.of_cell = torch.randn(channels, by_cell, generator=random).to(kept_as)
 
     def layout(self, cells: Tensor) -> Tensor:
         """The standardised mean of each quadrant."""
-        # On MPS, pooling a channels-last tensor gives wrong gradients.
-        return F.avg_pool2d(self._standardised(cells).contiguous(), _CELLS_ACROSS // 2).flatten(1)
+        return _quadrants(self._standardised(cells))
 
     def forward(self, cells: Tensor) -> Tensor:
         standardised, columns = self._standardised(cells), self.of_layout.shape[1]
         by_layout = columns - int(columns * self.patch_share)
-        features = [(unit(self.layout(cells)) @ self.of_layout[:, :by_layout]).relu()]
+        of_layout, of_cell = self.of_layout.float(), self.of_cell.float()
+        features = [(unit(_quadrants(standardised)) @ of_layout[:, :by_layout]).relu()]
         if by_layout < columns:
             patches = F.unfold(standardised, 2)
-            features.append(self._mean_excess(patches, self.of_layout[:, by_layout:]))
-        return torch.cat([*features, self._mean_excess(standardised.flatten(2), self.of_cell)], 1)
+            features.append(self._mean_excess(patches, of_layout[:, by_layout:]))
+        return torch.cat([*features, self._mean_excess(standardised.flatten(2), of_cell)], 1)
 
     def _mean_excess(self, places: Tensor, projection: Tensor) -> Tensor:
         """`places` is (sample, value, place). The excess is over `cell_threshold`."""

@@ -38,9 +38,15 @@ class RandomDiscriminantSettings(RehearsalSettings):
     cell_share: float = Field(0.5, ge=0, le=1)
     cell_threshold: float = Field(0.5, ge=-2, le=2)
     patch_share: float = Field(0.0, ge=0, le=1)
+    half_precision: bool = False
     discriminant_scale: float = Field(5.0, gt=0)
 
     pretrained_defaults: ClassVar[dict[str, Any]] = {"imprint_first_task": True, "first_muon": 0.0}
+
+    @property
+    def kept_as(self) -> torch.dtype:
+        """For tensors that bear rounding. The shared scatter does not: it is inverted."""
+        return torch.float16 if self.half_precision else torch.float32
 
 
 class RandomDiscriminant(Rehearsal):
@@ -51,7 +57,7 @@ class RandomDiscriminant(Rehearsal):
     def __init__(self, settings: RandomDiscriminantSettings, backbone: Backbone) -> None:
         super().__init__(settings, backbone)
         self.features = RandomFeatures(
-            settings.cell_share, settings.cell_threshold, settings.patch_share
+            settings.cell_share, settings.cell_threshold, settings.patch_share, settings.kept_as
         )
         self.statistics = ClassStatistics(settings.random_features, len(settings.views()))
         self.fitted = Linear(torch.zeros(0, settings.random_features), torch.zeros(0))

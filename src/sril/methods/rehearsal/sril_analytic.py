@@ -39,7 +39,9 @@ class SrilAnalytic(RandomDiscriminant):
 
     def __init__(self, settings: SrilAnalyticSettings, backbone: Backbone) -> None:
         super().__init__(settings, backbone)
-        self.gaussians = ClassGaussians(backbone.width) if settings.quadratic_share else None
+        self.gaussians = (
+            ClassGaussians(backbone.width, settings.kept_as) if settings.quadratic_share else None
+        )
 
     def learn_later_task(self, task: Task) -> None:
         self.network.head.grow(task.classes)  # Unread, but `forget` expects a row for each class.

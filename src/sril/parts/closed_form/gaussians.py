@@ -55,9 +55,9 @@ class ClassGaussians(ClassMeans):
     Drawing from a factor needs no Cholesky decomposition, which rounding could make fail.
     """
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, kept_as: torch.dtype = torch.float32) -> None:
         super().__init__(width)
-        self.register_buffer("factors", torch.zeros(0, width, width))
+        self.register_buffer("factors", torch.zeros(0, width, width, dtype=kept_as))
 
     def add_to_class(self, label: int, embeddings: Tensor) -> None:
         before, added, mean = int(self.counts[label]), len(embeddings), embeddings.mean(0)
@@ -70,7 +70,8 @@ class ClassGaussians(ClassMeans):
 
     def covariances(self, prior_rows: int) -> Tensor:
         """Each class's, as if it had that many more rows with the covariance of all classes."""
-        scatters = self.factors.mT @ self.factors
+        factors = self.factors.float()
+        scatters = factors.mT @ factors
         shared = scatters.sum(0) / self.counts.sum()
         shared.diagonal().add_(_ADDED_SHARE * shared.diagonal().mean() + _TINY)
         return (scatters + prior_rows * shared) / (self.counts + prior_rows)[:, None, None]
@@ -78,6 +79,6 @@ class ClassGaussians(ClassMeans):
     def offsets(self, label: int, samples: int) -> Tensor:
         """(samples, width): draws about zero, with the class's covariance plus `1e-4 I`."""
         count = int(self.counts[label])
-        factor = self.factors[label, :count] / max(count - 1, 1) ** 0.5
+        factor = self.factors[label, :count].float() / max(count - 1, 1) ** 0.5
         noise = _ADDED_VARIANCE**0.5 * torch.randn(samples, factor.shape[1])
         return noise.addmm_(torch.randn(samples, len(factor)), factor)
