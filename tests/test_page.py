@@ -186,3 +186,14 @@ def test_a_token_is_asked_for_and_the_page_follows_commands_and_failures(visit, 
 def test_the_openapi_page_needs_no_network(visit, taught):
     page = visit("docs")
     expect(page.get_by_text("/predict", exact=True)).to_be_visible()
+
+
+def test_the_api_page_tries_a_route_with_a_token_and_no_network(taught, visit):
+    page = visit("docs", token="s3cret")
+    click(page, "Authorize")
+    page.locator(".auth-container input").fill("s3cret")
+    click(page, "Apply credentials")
+    click(page, "Close")
+    page.get_by_role("link", name="/health").click()
+    click(page, "Execute")
+    expect(page.locator(".live-responses-table")).to_contain_text('"status": "ok"')

@@ -251,8 +251,8 @@ def test_a_token_guards_all_but_the_documentation(serve):
             headers = {"Authorization": given, "Host": "shop.example"}
             assert client.request(method, path, content=CAT, headers=headers).status_code == status
     linked = re.findall(r"""(?:src=|href=|url: )["']([^"']+)""", client.get("/docs").text)
-    assert len(linked) == 4 and all(link.startswith("/") for link in linked)
-    assert all(client.get(link).status_code == 200 for link in linked)
+    assert len(linked) == 4 and all(link.startswith("./") for link in linked)
+    assert all(client.get(link[1:]).status_code == 200 for link in linked)
 
 
 def test_the_command_refuses_to_start_unsafely_or_without_a_model(command, model, monkeypatch):

@@ -8,11 +8,11 @@ from typing import Annotated, Any
 from fastapi import Depends, FastAPI, Query, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse, RedirectResponse
 from fastapi.security import HTTPBearer
-from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from sril.data.loading import decoding_pool
 from sril.runtime import Classifier, Prediction
+from sril.runtime.server.api_page import api_page
 from sril.runtime.server.batching import Batcher
 from sril.runtime.server.guard import Guard
 from sril.runtime.server.intake import PHOTO_BODY, Intake, Limits
@@ -49,14 +49,12 @@ class Service:
             with self.decoding, self.model.following():
                 yield
 
-        app = FastAPIOffline(
+        app = FastAPI(
             title="sril",
             summary="An image classifier that follows its updates.",
             version=__version__,
             lifespan=lifespan,
-            redoc_url=None,
-            static_url=f"{STATIC}/docs",
-            swagger_ui_parameters={"validatorUrl": None, "tryItOutEnabled": True},
+            docs=api_page(files_at=f"{STATIC}/docs"),
             # The guard checks the token. This only puts it in the schema, and a box on the page.
             dependencies=[Depends(HTTPBearer(auto_error=False))] if token else [],
             telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
